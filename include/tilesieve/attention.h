@@ -1,0 +1,48 @@
+// Masked attention: out = softmax(scale * q k^T) v over the visible pairs.
+#pragma once
+
+#include <optional>
+
+#include "tilesieve/core.h"
+#include "tilesieve/mask.h"
+
+namespace tilesieve {
+
+// Inputs may have any strides and alignment. "Wide" below is float32, or float64 beside float64 inputs.
+struct AttentionInputs {
+  Tensor q;                       // [batch, queries, heads, size]
+  Tensor k;                       // [batch, keys, kv heads, size]; kv heads divides heads
+  Tensor v;                       // [batch, keys, kv heads, value size]
+  std::optional<Mask> mask;       // carries its own causality, so it excludes `causal`
+  bool causal = false;            // query i sees keys up to i + keys - queries
+  std::optional<double> scale;    // size^-0.5 if absent
+  std::optional<double> softcap;  // scores become softcap * tanh(score / softcap)
+  std::optional<Tensor> sink;     // wide [heads]: one more logit in every row's softmax, with no value
+};
+
+// Contiguous when written; any strides when read by the backward pass.
+struct AttentionOutputs {
+  Tensor out;  // [batch, queries, heads, value size]; 0 in a row that sees no key
+  Tensor lse;  // wide [batch, heads, queries]: ln of the softmax's denominator, the sink included
+};
+
+struct AttentionGradients {
+  Tensor d_out;                 // read; any strides
+  std::optional<Tensor> d_lse;  // read; any strides
+  Tensor d_q;                   // written, like the three below; contiguous
+  Tensor d_k;
+  Tensor d_v;
+  std::optional<Tensor> d_sink;
+  bool deterministic = false;  // demand the same bits on every run
+};
+
+std::size_t attention_forward_workspace(const AttentionInputs& inputs);
+void attention_forward(const AttentionInputs& inputs, const AttentionOutputs& outputs, Workspace workspace,
+                       Stream stream);
+
+std::size_t attention_backward_workspace(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                                         const AttentionGradients& gradients);
+void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const AttentionGradients& gradients, Workspace workspace, Stream stream);
+
+}  // namespace tilesieve
