@@ -1,0 +1,1 @@
+"""The masked attention benchmark."""
