@@ -1,0 +1,12 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  return()
+endif()
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+if(test_sources)
+  add_executable(tilesieve_tests EXCLUDE_FROM_ALL ${test_sources})
+  target_include_directories(tilesieve_tests PRIVATE tests/cpp)
+  target_compile_options(tilesieve_tests PRIVATE -O1)
+  target_link_libraries(tilesieve_tests PRIVATE tilesieve_core GTest::gmock GTest::gtest_main)
+endif()

@@ -1,0 +1,30 @@
+"""Kernels for the parts of a transformer where most of the work can be skipped."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from tilesieve._native import version as _version
+
+if TYPE_CHECKING:
+    from tilesieve import compat, masks
+    from tilesieve.torch import attention
+
+__all__ = ["__version__", "attention", "compat", "masks"]
+__version__ = _version()
+
+# Everything loads on first use, so that importing the package needs no framework.
+_SUBMODULES = ("compat", "masks")
+_OPERATORS = ("attention",)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f"tilesieve.{name}")
+        if name in _OPERATORS:
+            globals()[name] = getattr(_import_module("tilesieve.torch"), name)
+            return globals()[name]
+        raise AttributeError(f"module 'tilesieve' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from tilesieve.cli import main
+
+sys.exit(main())

@@ -1,0 +1,40 @@
+"""Lists the GPU kernels and compiles them without a GPU."""
+
+import re
+from typing import NamedTuple
+
+from tilesieve._native import library
+
+_OLDEST_CAPABILITY = 80
+
+
+class KernelSpec(NamedTuple):
+    name: str
+    source: str
+    entry: str
+
+
+class Compilation(NamedTuple):
+    cubin: bytes
+    log: str
+    from_cache: bool
+    cache_error: str | None
+
+
+def compute_capability(architecture: str) -> int:
+    """90 for "sm_90a" or "sm_90"."""
+    match = re.fullmatch(r"sm_(\d{2,3})a?", architecture)
+    if match is None or int(match[1]) < _OLDEST_CAPABILITY:
+        raise ValueError(f"architecture is {architecture!r}, but must be sm_80 or newer, written like sm_90a")
+    return int(match[1])
+
+
+def kernel_specs(architecture: str) -> list[KernelSpec]:
+    """Every kernel that an operator may launch on this architecture."""
+    return [KernelSpec(*map(str, spec)) for spec in library().kernel_specs(compute_capability(architecture))]
+
+
+def compile_kernel(spec: KernelSpec, architecture: str) -> Compilation:
+    """Goes through the cache, exactly as a first launch does. Other threads run meanwhile."""
+    cubin, log, from_cache, error = library().compile_kernel(*spec, compute_capability(architecture))
+    return Compilation(bytes(cubin), str(log), from_cache, error and str(error))

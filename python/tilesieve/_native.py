@@ -1,0 +1,69 @@
+"""Loads the C++ library and tells it where the compiler and the sources are."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+BUNDLE = Path(__file__).with_name("_bundle")
+
+
+def version() -> str:
+    return (BUNDLE / "version").read_text().strip()
+
+
+@functools.cache
+def library() -> Any:
+    """The functions exported by src/ffi, as attributes."""
+    import tvm_ffi  # slow, because it imports PyTorch where there is one
+
+    tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+    module = tvm_ffi.load_module(BUNDLE / "libtilesieve.so")
+    module.set_toolchain_locator(toolchain)
+    return module
+
+
+@functools.cache
+def toolchain() -> tuple[str, ...]:
+    """NVRTC, the kernels, the versions of the libraries that they include, then those libraries' folders."""
+    nvrtc = os.environ.get("TILESIEVE_NVRTC") or _find_nvrtc()
+    cuda_headers = Path(os.environ.get("TILESIEVE_CUDA_INCLUDE") or _find_cuda_headers())
+    third_party = BUNDLE / "third_party"
+    versions = (third_party / "versions").read_text() + _cuda_version(cuda_headers)
+    folders = (third_party, third_party / "cccl", cuda_headers)
+    return (nvrtc, str((BUNDLE / "kernels").resolve()), versions, *map(str, folders))
+
+
+def _find_nvrtc() -> str:
+    from cuda import pathfinder
+
+    try:
+        return str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except pathfinder.DynamicLibNotFoundError as error:
+        raise RuntimeError(
+            "Tilesieve compiles its GPU kernels with NVRTC, which was not found. Install a CUDA build of "
+            "PyTorch, or `pip install nvidia-cuda-nvrtc`, or set TILESIEVE_NVRTC to the path of libnvrtc."
+        ) from error
+
+
+def _find_cuda_headers() -> str:
+    from cuda import pathfinder
+
+    folder = pathfinder.find_nvidia_header_directory("cudart")
+    if folder is None:
+        raise RuntimeError(
+            "Tilesieve's GPU kernels need the CUDA headers, which were not found. Install a CUDA build of "
+            "PyTorch, or `pip install nvidia-cuda-runtime`, or set TILESIEVE_CUDA_INCLUDE to their folder."
+        )
+    return str(folder)
+
+
+def _cuda_version(folder: Path) -> str:
+    header = folder / "cuda_runtime_api.h"
+    match = header.is_file() and re.search(rb"#define CUDART_VERSION\s+(\d+)", header.read_bytes())
+    if not match:
+        raise RuntimeError(
+            f"{folder} lacks CUDA's {header.name}; set TILESIEVE_CUDA_INCLUDE to the folder of CUDA's headers"
+        )
+    return match[1].decode()

@@ -1,0 +1,79 @@
+"""`tilesieve precompile`: fill the kernel cache ahead of time, with no GPU."""
+
+import argparse
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
+from tilesieve._native import library
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "precompile",
+        help="compile GPU kernels into the cache",
+        description="Compile GPU kernels into the cache, so that no first call waits for one. Needs no GPU.",
+    )
+    parser.add_argument("--arch", required=True, help="the GPU's architecture, such as sm_90a for an H100")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="PATTERN",
+        help="only kernels whose names contain one of these; * and ? are wildcards",
+    )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=len(os.sched_getaffinity(0)),
+        metavar="N",
+        help="kernels to compile at once (default: one for each CPU)",
+    )
+    parser.add_argument("--list", action="store_true", help="print the kernels' names and compile nothing")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        specs = _select(arguments.arch, arguments.only)
+        if arguments.list:
+            print(*(spec.name for spec in specs), sep="\n")
+        else:
+            _compile_all(specs, arguments.arch, arguments.jobs)
+    except (ValueError, RuntimeError) as error:
+        print(f"tilesieve precompile: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _select(architecture: str, patterns: list[str] | None) -> list[KernelSpec]:
+    specs = kernel_specs(architecture)
+    if not specs:
+        raise ValueError(f"there are no kernels for {architecture}")
+    chosen: dict[KernelSpec, None] = {}
+    for pattern in patterns or ["*"]:
+        matches = [spec for spec in specs if fnmatchcase(spec.name, f"*{pattern}*")]
+        if not matches:
+            raise ValueError(f"--only {pattern!r} matches no kernel for {architecture}; --list names them")
+        chosen |= dict.fromkeys(matches)
+    return list(chosen)
+
+
+def _compile_all(specs: list[KernelSpec], architecture: str, jobs: int) -> None:
+    if jobs < 1:
+        raise ValueError(f"--jobs is {jobs}, but must be at least 1")
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        names = {pool.submit(compile_kernel, spec, architecture): spec.name for spec in specs}
+        for done, future in enumerate(as_completed(names), start=1):
+            compilation = future.result()
+            if compilation.cache_error:
+                raise RuntimeError(compilation.cache_error)
+            outcome = "cached  " if compilation.from_cache else "compiled"
+            print(f"[{done:{len(str(len(specs)))}}/{len(specs)}] {outcome} {names[future]}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(f"The kernels are in {library().cache_folder()}")

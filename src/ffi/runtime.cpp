@@ -1,0 +1,66 @@
+// Exports for settings and for compiling ahead of time.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/string.h>
+
+#include <vector>
+
+#include "ffi/common.h"
+#include "runtime/compiler.h"
+#include "runtime/nvrtc.h"
+#include "runtime/parallel.h"
+#include "runtime/settings.h"
+
+namespace tilesieve::ffi {
+namespace {
+
+using tvm::ffi::Any;
+using tvm::ffi::Array;
+using tvm::ffi::String;
+
+// Each family lists its kernels here.
+std::vector<std::vector<runtime::KernelSpec>> families([[maybe_unused]] int compute_capability) { return {}; }
+
+// Each as (name, source, entry).
+Array<Array<String>> kernel_specs(int compute_capability) {
+  Array<Array<String>> specs;
+  for (const auto& family : families(compute_capability)) {
+    for (const auto& [name, source, entry] : family) specs.push_back({name, source, entry});
+  }
+  return specs;
+}
+
+// Returns (cubin, log, from the cache, cache error or None).
+Array<Any> compile_kernel(const std::string& name, const std::string& source, const std::string& entry,
+                          int compute_capability) {
+  const auto [binary, from_cache, cache_error] = runtime::compile({name, source, entry}, compute_capability);
+  return {tvm::ffi::Bytes(binary.cubin), binary.log, from_cache, cache_error ? Any(*cache_error) : Any()};
+}
+
+// `locate` returns (NVRTC, kernels, library versions, library header folders...).
+void set_toolchain_locator(const tvm::ffi::Function& locate) {
+  runtime::set_toolchain_locator([locate] {
+    const auto found = locate().cast<Array<String>>();
+    runtime::Toolchain tools{
+        .nvrtc = found[0].c_str(), .kernels = found[1].c_str(), .library_versions = found[2].c_str()};
+    for (std::int64_t index = 3; index < std::ssize(found); ++index) {
+      tools.library_headers.emplace_back(found[index].c_str());
+    }
+    return tools;
+  });
+}
+
+std::string cache_folder() { return runtime::cache_folder(); }
+
+}  // namespace
+
+TILESIEVE_EXPORT(architecture_name, runtime::architecture_name)
+TILESIEVE_EXPORT(cache_folder, cache_folder)
+TILESIEVE_EXPORT(compile_kernel, compile_kernel)
+TILESIEVE_EXPORT(debug_enabled, runtime::debug_enabled)
+TILESIEVE_EXPORT(kernel_specs, kernel_specs)
+TILESIEVE_EXPORT(set_debug_enabled, runtime::set_debug_enabled)
+TILESIEVE_EXPORT(set_toolchain_locator, set_toolchain_locator)
+TILESIEVE_EXPORT(set_worker_count, runtime::set_worker_count)
+TILESIEVE_EXPORT(worker_count, runtime::worker_count)
+
+}  // namespace tilesieve::ffi

@@ -1,0 +1,20 @@
+// From a kernel's spec to its binary, by way of the cache. Needs no GPU.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "runtime/binary.h"
+#include "runtime/kernel.h"
+
+namespace tilesieve::runtime {
+
+struct Compilation {
+  Binary binary;
+  bool from_cache = false;
+  std::optional<std::string> cache_error;  // why a new binary could not be stored
+};
+
+Compilation compile(const KernelSpec& spec, int compute_capability);
+
+}  // namespace tilesieve::runtime

@@ -1,0 +1,72 @@
+#include "runtime/settings.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <string_view>
+#include <utility>
+
+#include "runtime/check.h"
+
+namespace tilesieve::runtime {
+namespace {
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+bool switch_is_on(const char* name) {
+  const std::string_view value = variable(name);
+  require(value.empty() || value == "0" || value == "1", name, " is '", value, "', but must be 0 or 1");
+  return value == "1";
+}
+
+std::atomic<bool>& debug_switch() {
+  static std::atomic<bool> enabled = switch_is_on("TILESIEVE_DEBUG");
+  return enabled;
+}
+
+struct Locator {
+  std::mutex mutex;
+  std::function<Toolchain()> locate;
+};
+
+// Never destroyed: the function may belong to an interpreter that has shut down by then.
+Locator& locator() {
+  static auto* const instance = new Locator;
+  return *instance;
+}
+
+}  // namespace
+
+void set_toolchain_locator(std::function<Toolchain()> locate) {
+  const std::scoped_lock lock(locator().mutex);
+  locator().locate.swap(locate);
+}
+
+Toolchain toolchain() {
+  std::unique_lock lock(locator().mutex);
+  const auto locate = locator().locate;
+  lock.unlock();  // `locate` may wait for an interpreter's lock, whose holder may be waiting for ours
+  require<std::runtime_error>(locate != nullptr, "call set_toolchain_locator() before using a GPU");
+  return locate();
+}
+
+std::filesystem::path cache_folder() {
+  using std::filesystem::path;
+  if (const path chosen = variable("TILESIEVE_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const path caches = variable("XDG_CACHE_HOME"); !caches.empty()) return caches / "tilesieve";
+  if (const path home = variable("HOME"); !home.empty()) return home / ".cache" / "tilesieve";
+  return {};
+}
+
+bool line_info_enabled() { return switch_is_on("TILESIEVE_LINE_INFO"); }
+
+bool compile_log_enabled() { return switch_is_on("TILESIEVE_COMPILE_LOG"); }
+
+bool debug_enabled() { return debug_switch().load(std::memory_order_relaxed); }
+
+void set_debug_enabled(bool enabled) { debug_switch() = enabled; }
+
+}  // namespace tilesieve::runtime

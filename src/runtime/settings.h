@@ -1,0 +1,39 @@
+// What the environment and the embedding program decide.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace tilesieve::runtime {
+
+// Where the compiler and the sources are.
+struct Toolchain {
+  std::filesystem::path nvrtc;    // the shared library
+  std::filesystem::path kernels;  // our device code, which cache keys cover by content
+  // CUTLASS, CCCL and the CUDA headers. They run to megabytes, so cache keys cover them by version.
+  std::vector<std::filesystem::path> library_headers;
+  std::string library_versions;
+};
+
+// `locate` runs when a kernel is first needed, so that CPU users never look for NVRTC.
+// It may throw, and may run on several threads at once.
+void set_toolchain_locator(std::function<Toolchain()> locate);
+Toolchain toolchain();
+
+// TILESIEVE_CACHE_DIR, else tilesieve/ in the user's cache folder; empty if there is neither.
+std::filesystem::path cache_folder();
+
+// TILESIEVE_LINE_INFO: kernels carry source lines for profilers and compute-sanitizer.
+bool line_info_enabled();
+
+// TILESIEVE_COMPILE_LOG: report each kernel compiled or read from the cache, with the compiler's output.
+bool compile_log_enabled();
+
+// TILESIEVE_DEBUG: kernels bound their barrier waits, and operators check values that live on the device.
+// Cheap enough to ask on every call.
+bool debug_enabled();
+void set_debug_enabled(bool enabled);
+
+}  // namespace tilesieve::runtime
