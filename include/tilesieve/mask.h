@@ -1,6 +1,9 @@
 // Column-interval masks: each key hides itself from at most two intervals of query rows.
 #pragma once
 
+#include <optional>
+#include <variant>
+
 #include "tilesieve/core.h"
 
 namespace tilesieve {
@@ -17,4 +20,83 @@ struct Mask {
 // Linear in ceil(query_length / 128) and ceil(key_length / 128), with no constant term.
 std::int64_t mask_words(std::int64_t query_length, std::int64_t key_length);
 
+namespace masks {
+
+// The descriptions below are those of docs/masks.md. Their tensors are int32 or int64 with any strides;
+// `keep` may also be bool or a narrower integer. A batch axis in brackets may be left out, and one of size 1
+// broadcasts. A window of w lets a query see the keys less than w positions away. Where queries and keys
+// differ in number, their positions are counted from the end. Tokens that lie in no document see nothing, and
+// nothing sees them.
+
+// For each key, the query rows that cannot see it.
+struct Intervals {
+  Tensor bounds;  // [batch, heads, keys, 1 or 2] if causal, else [batch, heads, keys, 2 or 4]
+  bool causal = false;
+  std::optional<std::int64_t> query_length;
+};
+
+// Packed documents, given in exactly one of three ways.
+struct Documents {
+  std::optional<Tensor> lengths;       // [(batch), documents]
+  std::optional<Tensor> offsets;       // [(batch), documents + 1], from 0
+  std::optional<Tensor> position_ids;  // [(batch), tokens]: a document goes on while they rise by one
+  std::int64_t tokens;
+  bool causal = true;
+  std::optional<std::int64_t> window;
+  std::optional<Tensor> keep;  // [(batch), tokens]: 0 for a key that no query sees
+};
+
+struct SlidingWindow {
+  std::int64_t tokens;
+  std::int64_t window;
+  bool causal = true;
+  std::int64_t global_tokens = 0;  // the first tokens, to which the window does not apply
+  std::optional<std::int64_t> query_length;
+};
+
+// Causal documents, each with a prefix that all of it sees.
+struct PrefixLm {
+  Tensor prefix_lengths;  // [(batch), documents]
+  Tensor lengths;         // [(batch), documents]
+  std::int64_t tokens;
+};
+
+// Causal groups of a prompt and its answers. An answer sees the prompt and itself.
+struct SharedPrompt {
+  Tensor groups;  // [(batch), groups, 1 + answers]: the prompt's length, then the answers'
+  std::int64_t tokens;
+};
+
+// Padded keys, given in exactly one of two ways.
+struct KeyPadding {
+  std::optional<Tensor> keep;     // [(batch), tokens]
+  std::optional<Tensor> lengths;  // [batch]: the keys before the padding
+  std::int64_t tokens;
+  bool causal = false;
+  std::optional<std::int64_t> window;
+  std::optional<std::int64_t> query_length;
+};
+
+using Description = std::variant<Intervals, Documents, SlidingWindow, PrefixLm, SharedPrompt, KeyPadding>;
+
+// What a description needs in order to be prepared.
+struct Requirements {
+  std::int64_t batch;
+  std::int64_t heads;
+  std::int64_t query_length;
+  std::int64_t key_length;
+  std::size_t workspace_bytes;
+};
+
+// Checks the shapes, and the values of those tensors that are on the host. Touches no device.
+Requirements check(const Description& description);
+
+// Checks the description and fills `storage`, on whose device all its tensors must be. Values on a GPU are
+// read by the host only under TILESIEVE_DEBUG; wrong ones give a valid mask, and no access out of bounds.
+Mask prepare(const Description& description, const Tensor& storage, Workspace workspace, Stream stream);
+
+// Writes whether each pair is visible into a contiguous bool [batch, mask heads, queries, keys].
+void expand(const Mask& mask, const Tensor& visible, Stream stream);
+
+}  // namespace masks
 }  // namespace tilesieve

@@ -50,6 +50,10 @@ struct KeyTileSummary {
   IntervalSummary upper;
   IntervalSummary lower;
 
+  TS_PORTABLE KeyTileSummary merged(KeyTileSummary other) const {
+    return {upper.merged(other.upper), lower.merged(other.lower)};
+  }
+
   TS_PORTABLE Cover cover(Range rows) const {
     if (upper.core.contains(rows) || lower.core.contains(rows)) return Cover::kHidden;
     return upper.hull.meets(rows) || lower.hull.meets(rows) ? Cover::kPartial : Cover::kFull;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ffi/common.h"
+#include "masks/variants.h"
 #include "runtime/compiler.h"
 #include "runtime/nvrtc.h"
 #include "runtime/parallel.h"
@@ -18,7 +19,9 @@ using tvm::ffi::Array;
 using tvm::ffi::String;
 
 // Each family lists its kernels here.
-std::vector<std::vector<runtime::KernelSpec>> families([[maybe_unused]] int compute_capability) { return {}; }
+std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
+  return {masks::kernel_specs(compute_capability)};
+}
 
 // Each as (name, source, entry).
 Array<Array<String>> kernel_specs(int compute_capability) {

@@ -1,0 +1,99 @@
+// The steps that prepare a mask. Each is the argument of one GPU kernel, and of one loop on the CPU.
+//
+//   SumLengths or MarkStarts   only for documents that do not come as offsets
+//   WriteBounds                the keys' bounds and the key tiles' summaries
+//   Schedule                   the query tiles' lists of key tiles, and the hand-out orders
+#pragma once
+
+#include "masks/plane_writer.h"
+#include "masks/rules.h"
+
+namespace tilesieve::masks {
+
+// Turns lengths into offsets, which stop at the token count.
+struct SumLengths {
+  static constexpr int kThreads = 512;
+
+  IntegerView lengths;  // [batch, count / group, group]
+  int batch;
+  int count;
+  int group;
+  int tokens;
+  int* offsets;  // [batch, count + 1]
+
+  TS_PORTABLE int blocks() const { return batch; }
+  TS_PORTABLE int length(int entry, int index) const {
+    return at_most(lengths.at(entry, index / group, index % group), tokens);
+  }
+  TS_PORTABLE int* offsets_of(int entry) const { return offsets + entry * (int64_t{count} + 1); }
+  TS_PORTABLE OffsetTable table() const { return {{offsets, {int64_t{count} + 1, 1}, 4}, count, tokens}; }
+};
+
+// Marks each token whose position id is not its predecessor's plus one.
+struct MarkStarts {
+  static constexpr int kThreads = StartBitmap::kChunk;
+
+  IntegerView position_ids;  // [batch, tokens]
+  int batch;
+  StartBitmap bitmap;
+
+  TS_PORTABLE int blocks() const { return batch * bitmap.chunks(); }
+
+  TS_PORTABLE bool is_start(int entry, int token) const {
+    if (token >= bitmap.tokens) return false;
+    if (token == 0) return true;
+    const auto id = static_cast<uint64_t>(position_ids.at(entry, token));
+    return id - static_cast<uint64_t>(position_ids.at(entry, token - 1)) != 1;
+  }
+};
+
+// Also zeroes the rest of each plane, of which Schedule writes only the part in use.
+template <class Rule>
+struct WriteBounds {
+  static constexpr int kThreads = kIntervalKeyTile;
+
+  Rule rule;
+  Planes planes;
+
+  // A plane without keys needs zeroing too.
+  TS_PORTABLE int blocks_per_plane() const { return greater(planes.key_tiles(), 1); }
+  TS_PORTABLE int blocks() const { return planes.count * blocks_per_plane(); }
+
+  TS_PORTABLE KeyBounds bounds(int plane, int token) const {
+    if (token >= planes.key_length) return KeyBounds::hiding_all();
+    return rule({plane / planes.heads, plane % planes.heads, token, planes.query_length, planes.key_length});
+  }
+};
+
+struct Schedule {
+  static constexpr int kThreads = 512;
+  static constexpr int kTilesPerBlock = kThreads / 32;
+  static_assert(kIntervalPlans == 2);
+
+  Planes planes;
+
+  TS_PORTABLE int blocks_of(int plan) const { return ceil_div(planes.query_tiles(plan), kTilesPerBlock); }
+  // One block orders the key tiles.
+  TS_PORTABLE int blocks_per_plane() const { return blocks_of(0) + blocks_of(1) + 1; }
+  TS_PORTABLE int blocks() const { return planes.count * blocks_per_plane(); }
+};
+
+// Writes out every pair of a prepared mask.
+struct Expand {
+  static constexpr int kThreads = 256;
+
+  Planes planes;
+  bool* visible;  // [planes, queries, keys]
+
+  TS_PORTABLE int64_t rows() const { return int64_t{planes.count} * planes.query_length; }
+  TS_PORTABLE int blocks() const { return at_most(rows(), 1 << 16); }
+
+  TS_PORTABLE void write(int plane, int query, int token) const {
+    const KeyBounds key = planes.bounds(plane)[token];
+    const int64_t row = int64_t{plane} * planes.query_length + query;
+    const Range pair = {query, query + 1};
+    visible[row * planes.key_length + token] = !key.upper.contains(pair) && !key.lower.contains(pair);
+  }
+};
+
+}  // namespace tilesieve::masks

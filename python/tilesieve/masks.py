@@ -1,0 +1,158 @@
+"""Attention masks. Build one on the device, once, and pass it to every layer.
+
+A `window` of w lets a query see the keys less than w positions away. Where `query_length` differs from the
+number of keys, positions are counted from the end. `device` defaults to that of a tensor argument, else to
+the current CUDA device if there is one, else to the CPU. `tokens` may be left out when a shape gives it or
+when the lengths are on the host.
+"""
+
+import torch
+from torch import Tensor
+
+from tilesieve.torch._mask_arguments import Device, Values, as_tensor, pick_device, token_count
+from tilesieve.torch._masks import Mask
+
+__all__ = ["Mask", "documents", "intervals", "key_padding", "prefix_lm", "shared_prompt", "sliding_window"]
+
+
+def documents(
+    lengths: Values | None = None,
+    *,
+    offsets: Values | None = None,
+    position_ids: Values | None = None,
+    tokens: int | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    keep: Values | None = None,
+    device: Device | None = None,
+) -> Mask:
+    """Packed documents, each of which sees only itself. Give one of the first three arguments.
+
+    Args:
+        lengths: [documents] or [batch, documents]. Tokens after the last document are padding: they see
+            nothing, and nothing sees them.
+        offsets: cumulative lengths from 0, [documents + 1] or [batch, documents + 1].
+        position_ids: [tokens] or [batch, tokens]. A document starts wherever an id is not its
+            predecessor plus one.
+        tokens: the length of the sequence.
+        causal: whether a token sees only itself and earlier ones.
+        window: a sliding window within each document.
+        keep: [tokens] or [batch, tokens], false for keys that no query sees.
+        device: where the mask is used.
+    """
+    device = pick_device(device, lengths, offsets, position_ids, keep)
+    lengths_, offsets_ = as_tensor("lengths", lengths, pad="zero"), as_tensor("offsets", offsets, pad="last")
+    position_ids_, keep_ = as_tensor("position_ids", position_ids), as_tensor("keep", keep)
+    if tokens is None:
+        per_token = keep_ if position_ids_ is None else position_ids_
+        if per_token is not None:
+            tokens = per_token.shape[-1]
+        elif offsets is not None:
+            tokens = token_count("offsets", offsets, rank=1, of_row=max)
+        else:
+            tokens = token_count("lengths", lengths, rank=1, of_row=sum)
+    storage = torch.ops.tilesieve.mask_documents.default(
+        lengths_, offsets_, position_ids_, keep_, tokens, causal, window, device
+    )
+    return Mask(storage, tokens, tokens)
+
+
+def sliding_window(
+    tokens: int,
+    window: int,
+    *,
+    causal: bool = True,
+    global_tokens: int = 0,
+    query_length: int | None = None,
+    device: Device | None = None,
+) -> Mask:
+    """A window that slides over `tokens` keys.
+
+    The window does not apply to a pair whose query or key is among the first `global_tokens`; causality does.
+    """
+    queries = tokens if query_length is None else query_length
+    storage = torch.ops.tilesieve.mask_sliding_window.default(
+        tokens, queries, window, causal, global_tokens, pick_device(device)
+    )
+    return Mask(storage, queries, tokens)
+
+
+def prefix_lm(
+    prefix_lengths: Values, lengths: Values, *, tokens: int | None = None, device: Device | None = None
+) -> Mask:
+    """Causal documents, each starting with a prefix that the whole document sees.
+
+    Both arguments are [documents] or [batch, documents]. A document's length includes its prefix.
+    """
+    device = pick_device(device, prefix_lengths, lengths)
+    prefix_lengths_ = as_tensor("prefix_lengths", prefix_lengths, pad="zero")
+    lengths_ = as_tensor("lengths", lengths, pad="zero")
+    if tokens is None:
+        tokens = token_count("lengths", lengths, rank=1, of_row=sum)
+    storage = torch.ops.tilesieve.mask_prefix_lm.default(prefix_lengths_, lengths_, tokens, device)
+    return Mask(storage, tokens, tokens)
+
+
+def shared_prompt(groups: Values, *, tokens: int | None = None, device: Device | None = None) -> Mask:
+    """Causal groups of one prompt and several answers. An answer sees the prompt and itself.
+
+    `groups` is [groups, 1 + answers] or [batch, groups, 1 + answers]: each group is the length of its prompt,
+    then those of its answers. Lists may be ragged; in a tensor, pad with zeros.
+    """
+    device = pick_device(device, groups)
+    groups_ = as_tensor("groups", groups, pad="zero")
+    if tokens is None:
+        tokens = token_count("groups", groups, rank=2, of_row=sum)
+    storage = torch.ops.tilesieve.mask_shared_prompt.default(groups_, tokens, device)
+    return Mask(storage, tokens, tokens)
+
+
+def key_padding(
+    keep: Values | None = None,
+    *,
+    lengths: Values | None = None,
+    tokens: int | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    query_length: int | None = None,
+    device: Device | None = None,
+) -> Mask:
+    """Hide padding keys from every query. Give one of the first two arguments.
+
+    Args:
+        keep: [tokens] or [batch, tokens], bool or integer, false or 0 for padding.
+        lengths: [batch], the number of keys that come before the padding.
+        tokens: the number of keys, padding included.
+        causal: whether a query sees only the keys up to its own position. Padding counts as positions.
+        window: a sliding window.
+        query_length: the number of queries, if it is not `tokens`.
+        device: where the mask is used.
+    """
+    device = pick_device(device, keep, lengths)
+    keep_, lengths_ = as_tensor("keep", keep), as_tensor("lengths", lengths)
+    if tokens is None:
+        tokens = token_count("lengths", lengths, rank=1, of_row=max) if keep_ is None else keep_.shape[-1]
+    queries = tokens if query_length is None else query_length
+    storage = torch.ops.tilesieve.mask_key_padding.default(
+        keep_, lengths_, tokens, queries, causal, window, device
+    )
+    return Mask(storage, queries, tokens)
+
+
+def intervals(bounds: Tensor, *, causal: bool = False, query_length: int | None = None) -> Mask:
+    """For each key, the half-open intervals of query rows that cannot see it, as in FlashMask.
+
+    `bounds` is int32 or int64 [batch, heads, keys, columns]. With c for a key's columns, row i is hidden if:
+
+        causal, 1 column     i >= c[0]
+        causal, 2 columns    c[0] <= i < c[1]
+        otherwise, 2         i >= c[0] or i < c[1]
+        otherwise, 4         c[0] <= i < c[1] or c[2] <= i < c[3]
+
+    Bounds count rows from 0, whatever `query_length` is, and may hold any value.
+    """
+    if not isinstance(bounds, Tensor):
+        raise TypeError(f"bounds is a {type(bounds).__name__}, but must be a tensor")
+    storage = torch.ops.tilesieve.mask_intervals.default(bounds, causal, query_length, bounds.device)
+    keys = bounds.shape[2]
+    return Mask(storage, keys if query_length is None else query_length, keys)

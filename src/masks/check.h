@@ -1,0 +1,20 @@
+// Refuses a bad description, naming the argument at fault.
+#pragma once
+
+#include "tilesieve/mask.h"
+
+namespace tilesieve::masks {
+
+// Where a mask is about to be prepared.
+struct Destination {
+  DLDevice device;
+  Stream stream;
+};
+
+// Like check, and every tensor must be on the destination. Under the debug switch, reads a GPU's values too.
+Requirements check(const Description& description, const Destination& destination);
+
+// Holds `storage` to what Mask says of it.
+void check_storage(const Mask& mask);
+
+}  // namespace tilesieve::masks
