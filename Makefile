@@ -1,11 +1,28 @@
-# make build        build incrementally; then run, say, .venv/bin/python -m pytest tests/masks
-#                   Python files and kernels/*.cuh are read live, so only host C++ needs a rebuild.
-# make test-cpp     the C++ tests; GTEST_FILTER='Mask*' picks some
+# Each target does its own set-up, in .venv and build/, and uses the PyTorch that $(PYTHON) has, if any.
+# Delete both folders to start again with another Python.
+#
+#   make demo         attention over packed documents, on the best device present
+#   make test         the C++ tests, then the Python tests
+#   make build        build incrementally; then run, say, .venv/bin/python -m pytest tests/masks
+#                     Python files and kernels are read live, so only host C++ needs a rebuild
+#   make test-cpp     the C++ tests alone; GTEST_FILTER='Mask*' picks some
+#   make lint         ruff, mypy, clang-format and clang-tidy
+#   make gpu-check    GPU tests and compute-sanitizer, then the benchmark
+#                     [FAMILY=attention] [BENCH_FLAGS=...] [LOGS=build/logs]
+#   make wheelhouse   fill wheelhouse/, with which these targets work on a GPU machine that has no network
+#                     [FOR_PYTHON=3.12] [GPU_ARCH=sm_90a] [KERNELS='bf16.d128 mask']
+#   make setup        only the set-up, from wheelhouse/ if that is up to date
 
 PYTHON ?= python3
-TASK = @$(PYTHON) -m tools
+LOGS ?= build/logs
+FOR_PYTHON ?= 3.12
+GPU_ARCH ?= sm_90a
+export FAMILY BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS
 
-.PHONY: build test-cpp
+TASKS = build demo test test-cpp lint gpu-check wheelhouse setup
 
-build test-cpp:
-	$(TASK) $@
+.PHONY: $(TASKS)
+.NOTPARALLEL:
+
+$(TASKS):
+	@$(or $(wildcard .venv/bin/python),$(PYTHON)) -u -m tools $@

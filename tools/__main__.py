@@ -1,20 +1,81 @@
+"""`python -m tools TASK`. The Makefile describes the tasks and the variables that they read."""
+
+import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
-from tools import environment, native
+from tools import environment, gpu_check, lint, native, wheelhouse
+from tools.environment import CPUS, PYTHON, run
+
+
+def install_package(*, from_source: bool = False) -> None:
+    wheelhouse.use_kernels()
+    if not from_source and wheelhouse.is_usable():
+        wheelhouse.install()
+    else:
+        native.build()
+
+
+def install_test_tools() -> None:
+    # The optional packages are too large for a wheelhouse.
+    environment.install("demo", "test", *(() if environment.has_wheelhouse() else ("optional",)))
+
+
+def setup() -> None:
+    install_test_tools()
+    install_package()
 
 
 def build() -> None:
-    environment.install("demo", "test")
-    native.build()
+    install_test_tools()
+    install_package(from_source=True)
+
+
+def demo() -> None:
+    environment.install("demo")
+    install_package()
+    run(PYTHON, "-m", "tilesieve", "demo")
 
 
 def test_cpp() -> None:
-    native.compile_targets("tilesieve_tests")
-    environment.run(native.TREE / "tilesieve_tests", "--gtest_brief=1")
+    native.compile_target("check")
 
 
+def test() -> None:
+    setup()
+    if wheelhouse.is_usable():
+        print("Skipping the C++ tests, since the library comes built. `make test-cpp` runs them.")
+    else:
+        test_cpp()
+    run(PYTHON, "-m", "pytest", f"--numprocesses={min(CPUS, gpu_check.MAX_WORKERS)}", "--dist=worksteal")
+
+
+def check_gpu() -> None:
+    families = gpu_check.chosen_families(os.environ["FAMILY"])
+    gpu_check.require_gpu()
+    setup()
+    gpu_check.check(families, shlex.split(os.environ["BENCH_FLAGS"]), Path(os.environ["LOGS"]))
+
+
+def fill_wheelhouse() -> None:
+    wheelhouse.fill(os.environ["FOR_PYTHON"], os.environ["GPU_ARCH"], os.environ["KERNELS"].split())
+
+
+TASKS = {
+    "build": build,
+    "demo": demo,
+    "gpu-check": check_gpu,
+    "lint": lint.check,
+    "setup": setup,
+    "test": test,
+    "test-cpp": test_cpp,
+    "wheelhouse": fill_wheelhouse,
+}
+
+os.environ["PYTHONUNBUFFERED"] = "1"
 try:
-    {"build": build, "test-cpp": test_cpp}[sys.argv[1]]()
+    TASKS[sys.argv[1]]()
 except subprocess.CalledProcessError as error:
-    sys.exit(error.returncode)
+    sys.exit(f"Failed: {shlex.join(map(str, error.cmd))}")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 if sys.version_info >= (3, 11):
@@ -20,14 +20,14 @@ BUILD = ROOT / "build"
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 SITE_PACKAGES = VENV / "lib" / f"python{sysconfig.get_python_version()}" / "site-packages"
+WHEELHOUSE = ROOT / "wheelhouse"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-
-Command = Sequence[str | Path]
+CPUS = len(os.sched_getaffinity(0))
 
 
 def variables(**extra: str) -> dict[str, str]:
-    """The process environment with .venv's programs first, then those of the Python that it borrows from."""
-    path = os.pathsep.join([str(VENV / "bin"), sysconfig.get_path("scripts"), os.environ["PATH"]])
+    """The process's variables, with .venv's programs first on the path and then those that it borrows."""
+    path = os.pathsep.join([*(f"{prefix}/bin" for prefix in (VENV, *site.PREFIXES)), os.environ["PATH"]])
     return {**os.environ, "PATH": path, **extra}
 
 
@@ -40,32 +40,57 @@ def output(*command: str | Path, **extra_variables: str) -> str:
 
 
 def pip(*arguments: str | Path, **extra_variables: str) -> None:
-    run(PYTHON, "-m", "pip", "--disable-pip-version-check", *arguments, **extra_variables)
+    run(PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet", *arguments, **extra_variables)
 
 
-def create() -> None:
-    if (SITE_PACKAGES / "borrowed.pth").exists():
-        return
-    has_torch = importlib.util.find_spec("torch") is not None
-    has_pip = importlib.util.find_spec("pip") is not None
-    venv.create(VENV, clear=True, symlinks=True, with_pip=not (has_torch and has_pip))
-    lines = []
-    if has_torch:
-        # A nested environment sees only the base interpreter's packages, so name the folders outright.
-        # cuda-pathfinder looks for NVRTC under site.PREFIXES.
+def wheel_folder(python_version: str = sysconfig.get_python_version()) -> Path:
+    return WHEELHOUSE / f"python{python_version}"
+
+
+def has_wheelhouse() -> bool:
+    return wheel_folder().is_dir()
+
+
+def pip_install(*arguments: str | Path) -> None:
+    if has_wheelhouse():
+        try:
+            return pip("install", "--no-index", "--find-links", wheel_folder(), *arguments)
+        except subprocess.CalledProcessError:
+            print("wheelhouse/ lacks that, so trying the package index")
+    return pip("install", *arguments)
+
+
+def _create() -> None:
+    print(f"Making .venv from {sys.executable}")
+    venv.create(VENV, symlinks=True)
+    if importlib.util.find_spec("torch") is not None:
+        # A nested environment can inherit only the base interpreter's packages, so name the folders outright.
         folders = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
         lines = [f"import site; site.addsitedir({folder!r})" for folder in folders + site.getsitepackages()]
-        lines.append(f"import site; site.PREFIXES.append({sys.prefix!r})")
-    (SITE_PACKAGES / "borrowed.pth").write_text("\n".join(lines))
+        lines.append(f"import site; site.PREFIXES.append({sys.prefix!r})")  # where cuda-pathfinder looks
+        # Path files are read in order of name, and ours must come before an installed Tilesieve.
+        (SITE_PACKAGES / "zz_borrowed.pth").write_text("\n".join(lines))
 
 
-def install(*groups: str) -> None:
-    """Make sure of the run-time dependencies and of these dependency groups."""
-    create()
-    wanted = {*PROJECT["project"]["dependencies"]}.union(*(PROJECT["dependency-groups"][g] for g in groups))
+def requirements(*groups: str) -> list[str]:
+    """The run-time dependencies, and those of these groups in pyproject.toml."""
+    grouped = (name for group in groups for name in PROJECT["dependency-groups"][group])
+    return [*PROJECT["project"]["dependencies"], *grouped]
+
+
+def install(*groups: str, also: Iterable[str] = ()) -> None:
+    if not PYTHON.exists():
+        _create()
+    wanted = {*requirements(*groups), *also}
     record = VENV / "installed.txt"
     installed = set(record.read_text().splitlines()) if record.exists() else set()
-    if not wanted <= installed:
-        print("Setting up .venv", flush=True)
-        pip("install", "--quiet", *sorted(wanted))
+    if missing := sorted(wanted - installed):
+        print("Making sure of", ", ".join(missing))
+        if subprocess.run([PYTHON, "-c", "import pip"], capture_output=True).returncode != 0:
+            output(PYTHON, "-m", "ensurepip")
+        pip_install(*sorted(wanted))
         record.write_text("\n".join(sorted(installed | wanted)))
+
+
+def import_package_from(folder: Path) -> None:
+    (SITE_PACKAGES / "tilesieve.pth").write_text(str(folder))

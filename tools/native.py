@@ -2,58 +2,67 @@
 
 import os
 import shutil
+from pathlib import Path
 
 from tools import environment
-from tools.environment import BUILD, PROJECT, PYTHON, ROOT, SITE_PACKAGES, output, pip, run
+from tools.environment import BUILD, CPUS, PROJECT, PYTHON, ROOT, output, pip, pip_install, run
 
 TREE = BUILD / "native"
 # Kept out of .venv, where their CUDA headers could shadow those that match PyTorch's NVRTC.
-REQUIREMENTS = BUILD / "requirements"
-HEADER_PACKAGES = [
-    name for name in PROJECT["build-system"]["requires"] if name.startswith(("apache", "nvidia"))
-]
+HEADERS = BUILD / "requirements"
+_REQUIRES: list[str] = PROJECT["build-system"]["requires"]
+HEADER_PACKAGES = [name for name in _REQUIRES if name.startswith(("apache-tvm-ffi", "nvidia-"))]
+BACKEND_PACKAGES = [name for name in _REQUIRES if name not in HEADER_PACKAGES]
 
 
-def install_requirements() -> None:
-    environment.install("build")
-    record = REQUIREMENTS / "installed.txt"
+def _install_requirements() -> None:
+    environment.install("build", also=BACKEND_PACKAGES)
+    record = HEADERS / "installed.txt"
     if not record.exists() or record.read_text().splitlines() != HEADER_PACKAGES:
-        shutil.rmtree(REQUIREMENTS, ignore_errors=True)
+        print("Fetching", ", ".join(HEADER_PACKAGES))
+        shutil.rmtree(HEADERS, ignore_errors=True)
         shutil.rmtree(TREE, ignore_errors=True)
-        pip("install", "--quiet", "--no-deps", "--no-compile", "--target", REQUIREMENTS, *HEADER_PACKAGES)
+        pip_install("--no-deps", "--no-compile", "--target", HEADERS, *HEADER_PACKAGES)
         record.write_text("\n".join(HEADER_PACKAGES))
 
 
-def build_variables() -> dict[str, str]:
-    launcher = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(ROOT)}
-    return {"PYTHONPATH": str(REQUIREMENTS), **(launcher if shutil.which("ccache") else {})}
+def _build_variables() -> dict[str, str]:
+    ccache = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(ROOT)}
+    return {
+        "PYTHONPATH": str(HEADERS),
+        "CMAKE_BUILD_PARALLEL_LEVEL": os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(CPUS)),
+        **(ccache if shutil.which("ccache") else {}),
+    }
 
 
-def compile_targets(*targets: str) -> None:
-    install_requirements()
-    if not (TREE / "build.ninja").exists():
-        options = ["CMAKE_BUILD_TYPE=Release", "CMAKE_EXPORT_COMPILE_COMMANDS=ON", "TILESIEVE_TESTS=ON"]
-        definitions = [f"-D{option}" for option in (*options, f"Python_EXECUTABLE={PYTHON}")]
-        run(
-            "cmake",
-            "-S",
-            ROOT,
-            "-B",
-            TREE,
-            "-GNinja",
-            "--log-level=WARNING",
-            *definitions,
-            **build_variables(),
-        )
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
-    run("cmake", "--build", TREE, "--parallel", jobs, "--target", *targets, **build_variables())
+def configure() -> None:
+    _install_requirements()
+    definitions = (
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
+        "-DTILESIEVE_TESTS=ON",
+        f"-DPython_EXECUTABLE={PYTHON}",
+    )
+    output("cmake", "-S", ROOT, "-B", TREE, "-GNinja", *definitions, **_build_variables())
+
+
+def compile_target(target: str) -> None:
+    configure()
+    run("cmake", "--build", TREE, "--target", target, **_build_variables())
 
 
 def build() -> None:
     """Build the library, and make .venv import the package from the checkout."""
-    compile_targets("tilesieve")
+    compile_target("tilesieve")
     (TREE / "bundle" / "version").write_text(output(PYTHON, "-m", "setuptools_scm"))
     link = ROOT / "python" / "tilesieve" / "_bundle"
     link.unlink(missing_ok=True)
     link.symlink_to(os.path.relpath(TREE / "bundle", link.parent))
-    (SITE_PACKAGES / "tilesieve.pth").write_text(str(ROOT / "python"))
+    environment.import_package_from(ROOT / "python")
+
+
+def build_wheel(folder: Path) -> None:
+    _install_requirements()
+    print("Building the wheel")
+    options = ("--no-deps", "--no-build-isolation", f"--config-settings=build-dir={BUILD / 'wheel'}")
+    pip("wheel", *options, "--wheel-dir", folder, ROOT, **_build_variables())

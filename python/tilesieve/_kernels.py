@@ -1,6 +1,7 @@
 """Lists the GPU kernels and compiles them without a GPU."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from tilesieve._native import library
@@ -17,6 +18,7 @@ class KernelSpec(NamedTuple):
 class Compilation(NamedTuple):
     cubin: bytes
     log: str
+    file: Path
     from_cache: bool
     cache_error: str | None
 
@@ -36,5 +38,5 @@ def kernel_specs(architecture: str) -> list[KernelSpec]:
 
 def compile_kernel(spec: KernelSpec, architecture: str) -> Compilation:
     """Goes through the cache, exactly as a first launch does. Other threads run meanwhile."""
-    cubin, log, from_cache, error = library().compile_kernel(*spec, compute_capability(architecture))
-    return Compilation(bytes(cubin), str(log), from_cache, error and str(error))
+    cubin, log, file, from_cache, error = library().compile_kernel(*spec, compute_capability(architecture))
+    return Compilation(bytes(cubin), str(log), Path(file), from_cache, error and str(error))

@@ -7,7 +7,6 @@
 #include "ffi/common.h"
 #include "masks/variants.h"
 #include "runtime/compiler.h"
-#include "runtime/nvrtc.h"
 #include "runtime/parallel.h"
 #include "runtime/settings.h"
 
@@ -32,11 +31,13 @@ Array<Array<String>> kernel_specs(int compute_capability) {
   return specs;
 }
 
-// Returns (cubin, log, from the cache, cache error or None).
+// Returns (cubin, log, file, from the cache, cache error or None).
 Array<Any> compile_kernel(const std::string& name, const std::string& source, const std::string& entry,
                           int compute_capability) {
-  const auto [binary, from_cache, cache_error] = runtime::compile({name, source, entry}, compute_capability);
-  return {tvm::ffi::Bytes(binary.cubin), binary.log, from_cache, cache_error ? Any(*cache_error) : Any()};
+  const auto [binary, file, from_cache, cache_error] =
+      runtime::compile({name, source, entry}, compute_capability);
+  return {tvm::ffi::Bytes(binary.cubin), binary.log, file.string(), from_cache,
+          cache_error ? Any(*cache_error) : Any()};
 }
 
 // `locate` returns (NVRTC, kernels, library versions, library header folders...).
@@ -52,12 +53,8 @@ void set_toolchain_locator(const tvm::ffi::Function& locate) {
   });
 }
 
-std::string cache_folder() { return runtime::cache_folder(); }
-
 }  // namespace
 
-TILESIEVE_EXPORT(architecture_name, runtime::architecture_name)
-TILESIEVE_EXPORT(cache_folder, cache_folder)
 TILESIEVE_EXPORT(compile_kernel, compile_kernel)
 TILESIEVE_EXPORT(debug_enabled, runtime::debug_enabled)
 TILESIEVE_EXPORT(kernel_specs, kernel_specs)

@@ -15,6 +15,8 @@ class CacheEntry {
   // With an empty `folder`, nothing is found and nothing can be stored.
   CacheEntry(const std::filesystem::path& folder, const std::string& name, std::string key);
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
   // Absent if the entry is missing or damaged.
   [[nodiscard]] std::optional<Binary> load() const;
 

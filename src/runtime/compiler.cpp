@@ -85,11 +85,14 @@ Compilation load_or_compile(const KernelSpec& spec, int compute_capability) {
   const std::string key = current_key();
   const CacheEntry entry(cache_folder(), concat(spec.name, '.', architecture_name(compute_capability)), key);
 
-  if (auto binary = entry.load()) return {.binary = std::move(*binary), .from_cache = true};
+  if (auto binary = entry.load())
+    return {.binary = std::move(*binary), .file = entry.path(), .from_cache = true};
   const FileLock lock = entry.lock();
-  if (auto binary = entry.load()) return {.binary = std::move(*binary), .from_cache = true};
+  if (auto binary = entry.load())
+    return {.binary = std::move(*binary), .file = entry.path(), .from_cache = true};
 
-  Compilation fresh{.binary = nvrtc.compile(spec, compute_capability, with_include_paths(options, tools))};
+  Compilation fresh{.binary = nvrtc.compile(spec, compute_capability, with_include_paths(options, tools)),
+                    .file = entry.path()};
   // A header edited meanwhile would leave the new code under the old key.
   if (current_key() == key) fresh.cache_error = entry.store(fresh.binary);
   return fresh;

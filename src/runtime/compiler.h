@@ -1,6 +1,7 @@
 // From a kernel's spec to its binary, by way of the cache. Needs no GPU.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -11,6 +12,7 @@ namespace tilesieve::runtime {
 
 struct Compilation {
   Binary binary;
+  std::filesystem::path file;  // its place in the cache
   bool from_cache = false;
   std::optional<std::string> cache_error;  // why a new binary could not be stored
 };

@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
-from tilesieve._native import library
 
 
 def add_parser(subparsers: Any) -> None:
@@ -32,6 +33,9 @@ def add_parser(subparsers: Any) -> None:
         metavar="N",
         help="kernels to compile at once (default: one for each CPU)",
     )
+    parser.add_argument(
+        "--copy-to", type=Path, metavar="FOLDER", help="also copy them here, to carry elsewhere"
+    )
     parser.add_argument("--list", action="store_true", help="print the kernels' names and compile nothing")
     parser.set_defaults(run=run)
 
@@ -41,9 +45,14 @@ def run(arguments: argparse.Namespace) -> int:
         specs = _select(arguments.arch, arguments.only)
         if arguments.list:
             print(*(spec.name for spec in specs), sep="\n")
-        else:
-            _compile_all(specs, arguments.arch, arguments.jobs)
-    except (ValueError, RuntimeError) as error:
+            return 0
+        files = _compile_all(specs, arguments.arch, arguments.jobs)
+        print(f"The kernels are in {files[0].parent}")
+        if arguments.copy_to:
+            arguments.copy_to.mkdir(parents=True, exist_ok=True)
+            for file in files:
+                shutil.copy(file, arguments.copy_to)
+    except (OSError, RuntimeError, ValueError) as error:
         print(f"tilesieve precompile: {error}", file=sys.stderr)
         return 1
     return 0
@@ -62,7 +71,7 @@ def _select(architecture: str, patterns: list[str] | None) -> list[KernelSpec]:
     return list(chosen)
 
 
-def _compile_all(specs: list[KernelSpec], architecture: str, jobs: int) -> None:
+def _compile_all(specs: list[KernelSpec], architecture: str, jobs: int) -> list[Path]:
     if jobs < 1:
         raise ValueError(f"--jobs is {jobs}, but must be at least 1")
     pool = ThreadPoolExecutor(jobs)
@@ -76,4 +85,4 @@ def _compile_all(specs: list[KernelSpec], architecture: str, jobs: int) -> None:
             print(f"[{done:{len(str(len(specs)))}}/{len(specs)}] {outcome} {names[future]}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"The kernels are in {library().cache_folder()}")
+    return [future.result().file for future in names]
