@@ -50,17 +50,13 @@ def _test_steps(families: list[str]) -> list[Step]:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "bin" / "compute-sanitizer")
     # Only our kernels are instrumented, and PyTorch probes the driver with calls that may fail.
-    options = [
-        "--error-exitcode=1",
-        "--kernel-name=kns=tilesieve",
-        "--report-api-errors=no",
-        "--print-limit=10",
-    ]
+    options = ["--kernel-name", "kns=tilesieve", "--report-api-errors", "no"]
+    options += ["--error-exitcode", "1", "--print-limit", "10"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.
     uncached = {**limit, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     for tool in ("memcheck", "racecheck"):
         steps.append(
-            Step(tool, [sanitizer, f"--tool={tool}", *options, *pytest, "-m", "gpu and sanitize"], uncached)
+            Step(tool, [sanitizer, "--tool", tool, *options, *pytest, "-m", "gpu and sanitize"], uncached)
         )
     return steps
 

@@ -1,4 +1,6 @@
+#include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -44,9 +46,9 @@ class Cache : public FakeGpu {
   KernelSpec spec{"test", "#include \"family/kernel.cuh\"\n", "kernel<1>"};
 };
 
-// Runs `body` in a child process, whose exit status it returns.
+// Runs `body` in a child process, with its result as the exit status.
 template <class Body>
-pid_t spawn(const Body& body) {
+pid_t spawn(const Body& body) noexcept {
   const pid_t child = fork();
   if (child == 0) _exit(body());
   return child;
@@ -199,11 +201,12 @@ TEST_F(Cache, WorksWhenTheDiskIsFull) {
 
 TEST_F(Cache, ServesAndCompilesWhenReadOnly) {
   ASSERT_FALSE(hits());
-  fs::permissions(folder, fs::perms::others_read | fs::perms::others_exec, fs::perm_options::add);
   fs::permissions(cache, fs::perms::owner_write, fs::perm_options::remove);
   const pid_t child = spawn([&] {
-    constexpr uid_t kNobody = 65534;
-    if (getuid() == 0 && setuid(kNobody) != 0) return 2;  // root may write anywhere
+    // Root may write anywhere until it gives up its capabilities.
+    __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+    std::array<__user_cap_data_struct, 2> none{};
+    syscall(SYS_capset, &header, none.data());
     const Compilation other = compile(spec, 80);
     return hits() && !other.binary.cubin.empty() && other.cache_error ? 0 : 1;
   });

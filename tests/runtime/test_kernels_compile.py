@@ -1,0 +1,88 @@
+"""A covering set of every family's kernels compiles cleanly for each architecture, with no GPU."""
+
+import re
+
+import pytest
+
+from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
+
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"]
+
+
+def traits(spec):
+    """The parts of a name such as attention_forward.bf16.d128.causal, each paired with every other.
+
+    Register pressure comes from combinations of features, but not from which 16-bit type is used.
+    """
+    kernel, *parts = spec.name.split(".")
+    features = [part for part in parts if part not in ("fp16", "bf16")]
+    pairs = {(kernel, first, second) for first in features for second in features}
+    return {(kernel,), *((kernel, part) for part in parts), *pairs}
+
+
+def covering(specs):
+    uncovered = set().union(*map(traits, specs))
+    while uncovered:
+        best = max(specs, key=lambda spec: len(traits(spec) & uncovered))
+        uncovered -= traits(best)
+        yield best
+
+
+def faults(log):
+    """Lines in which ptxas reports spilled registers or wgmma instructions that it had to serialise."""
+    return re.findall(r".*(?:\b[1-9]\d* bytes spill|Potential Performance Loss).*", log)
+
+
+CASES = [
+    pytest.param(spec, architecture, id=f"{architecture}-{spec.name}")
+    for architecture in ARCHITECTURES
+    for spec in covering(kernel_specs(architecture))
+]
+
+
+@pytest.mark.parametrize(("spec", "architecture"), CASES)
+def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
+    compilation = compile_kernel(spec, architecture)
+    assert compilation.cubin.startswith(b"\x7fELF")
+    assert f"for '{architecture}'" in compilation.log
+    assert faults(compilation.log) == []
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_kernels_have_distinct_names_and_our_namespace(architecture):
+    specs = kernel_specs(architecture)
+    assert len({spec.name for spec in specs}) == len(specs) > 0
+    # `make gpu-check` has compute-sanitizer pick our kernels by this.
+    assert all(spec.entry.startswith("tilesieve::") for spec in specs)
+
+
+SPILLS = """
+__global__ void __launch_bounds__(1024, 2) kernel(volatile float* data) {
+  float held[96];
+  _Pragma("unroll") for (int i = 0; i < 96; ++i) held[i] = data[i];
+  _Pragma("unroll") for (int i = 0; i < 96; ++i) data[i] = held[95 - i];
+}
+"""
+
+SERIALISES = r"""
+__global__ void kernel(float* out, unsigned long long a, unsigned long long b, int steps) {
+  float d[4] = {};
+  asm volatile("wgmma.fence.sync.aligned;");
+  for (int i = 0; i < steps; ++i) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %5, 1, 1, 1, 0, 0;"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(a), "l"(b));
+    asm volatile("wgmma.commit_group.sync.aligned;");
+    d[0] *= out[i];  // touches an accumulator that is in flight
+  }
+  asm volatile("wgmma.wait_group.sync.aligned 0;");
+  *out = d[0] + d[1] + d[2] + d[3];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "word"), [(SPILLS, "spill"), (SERIALISES, "wgmma")], ids=["spill", "wgmma"]
+)
+def test_a_planted_fault_is_seen(source, word):
+    log = compile_kernel(KernelSpec("planted", source, "kernel"), "sm_90a").log
+    assert any(word in fault for fault in faults(log)), log
