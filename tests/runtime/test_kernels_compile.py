@@ -44,16 +44,15 @@ CASES = [
 def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
     compilation = compile_kernel(spec, architecture)
     assert compilation.cubin.startswith(b"\x7fELF")
-    assert f"for '{architecture}'" in compilation.log
+    # `make gpu-check` has compute-sanitizer pick our kernels by the namespace in their symbols.
+    assert re.search(rf"entry function '\w*tilesieve\w*' for '{architecture}'", compilation.log)
     assert faults(compilation.log) == []
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_kernels_have_distinct_names_and_our_namespace(architecture):
+def test_kernels_have_distinct_names(architecture):
     specs = kernel_specs(architecture)
     assert len({spec.name for spec in specs}) == len(specs) > 0
-    # `make gpu-check` has compute-sanitizer pick our kernels by this.
-    assert all(spec.entry.startswith("tilesieve::") for spec in specs)
 
 
 SPILLS = """
