@@ -9,6 +9,7 @@
 #   make lint         ruff, mypy, clang-format and clang-tidy
 #   make gpu-check    GPU tests and compute-sanitizer, then the benchmark
 #                     [FAMILY=attention] [BENCH_FLAGS=...] [LOGS=build/logs]
+#   make wheel        build the wheel into dist/
 #   make wheelhouse   fill wheelhouse/, with which these targets work on a GPU machine that has no network
 #                     [FOR_PYTHON=3.12] [GPU_ARCH=sm_90a] [KERNELS='bf16.d128 mask']
 #   make setup        only the set-up, from wheelhouse/ if that is up to date
@@ -19,7 +20,7 @@ FOR_PYTHON ?= 3.12
 GPU_ARCH ?= sm_90a
 export FAMILY BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS
 
-TASKS = build demo test test-cpp lint gpu-check wheelhouse setup
+TASKS = build demo test test-cpp lint gpu-check wheel wheelhouse setup
 
 .PHONY: $(TASKS)
 .NOTPARALLEL:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tools import environment, gpu_check, lint, native, wheelhouse
-from tools.environment import CPUS, PYTHON, run
+from tools.environment import CPUS, PYTHON, ROOT, run
 
 
 def install_package(*, from_source: bool = False) -> None:
@@ -71,6 +71,7 @@ TASKS = {
     "setup": setup,
     "test": test,
     "test-cpp": test_cpp,
+    "wheel": lambda: native.build_wheel(ROOT / "dist"),
     "wheelhouse": fill_wheelhouse,
 }
 

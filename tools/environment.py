@@ -52,12 +52,13 @@ def has_wheelhouse() -> bool:
 
 
 def pip_install(*arguments: str | Path) -> None:
+    command = ("install", "--no-compile", *arguments)  # most of PyTorch is never imported
     if has_wheelhouse():
         try:
-            return pip("install", "--no-index", "--find-links", wheel_folder(), *arguments)
+            return pip(*command, "--no-index", "--find-links", wheel_folder())
         except subprocess.CalledProcessError:
             print("wheelhouse/ lacks that, so trying the package index")
-    return pip("install", *arguments)
+    return pip(*command)
 
 
 def _create() -> None:

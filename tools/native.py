@@ -22,7 +22,7 @@ def _install_requirements() -> None:
         print("Fetching", ", ".join(HEADER_PACKAGES))
         shutil.rmtree(HEADERS, ignore_errors=True)
         shutil.rmtree(TREE, ignore_errors=True)
-        pip_install("--no-deps", "--no-compile", "--target", HEADERS, *HEADER_PACKAGES)
+        pip_install("--no-deps", "--target", HEADERS, *HEADER_PACKAGES)
         record.write_text("\n".join(HEADER_PACKAGES))
 
 
@@ -30,6 +30,7 @@ def _build_variables() -> dict[str, str]:
     ccache = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(ROOT)}
     return {
         "PYTHONPATH": str(HEADERS),
+        "CXX": os.environ.get("CXX", "c++"),  # one name in both builds, so that ccache serves the second
         "CMAKE_BUILD_PARALLEL_LEVEL": os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(CPUS)),
         **(ccache if shutil.which("ccache") else {}),
     }
@@ -64,5 +65,7 @@ def build() -> None:
 def build_wheel(folder: Path) -> None:
     _install_requirements()
     print("Building the wheel")
+    for old in folder.glob("tilesieve-*.whl"):
+        old.unlink()
     options = ("--no-deps", "--no-build-isolation", f"--config-settings=build-dir={BUILD / 'wheel'}")
     pip("wheel", *options, "--wheel-dir", folder, ROOT, **_build_variables())

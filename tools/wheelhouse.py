@@ -68,7 +68,7 @@ def _download(python_version: str) -> None:
 def fill(python_version: str, architecture: str, kernel_patterns: list[str]) -> None:
     environment.install("demo")  # PyTorch brings the NVRTC whose version the cache keys hold
     digest = _source_digest()
-    for old in (_DIGEST, _CACHE_CHOICE, *WHEELHOUSE.glob("tilesieve-*.whl")):
+    for old in (_DIGEST, _CACHE_CHOICE):
         old.unlink(missing_ok=True)
     native.build_wheel(WHEELHOUSE)
     _download(python_version)
