@@ -71,5 +71,7 @@ struct WithPythonErrors<Function> {
 }  // namespace tilesieve::ffi
 
 // Makes `function` callable from Python as library().name(...). Use it outside any unnamed namespace.
+// NOLINTBEGIN(clang-diagnostic-unused-parameter): tvm-ffi's wrapper ignores its `self`
 #define TILESIEVE_EXPORT(name, function) \
   TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::tilesieve::ffi::WithPythonErrors<function>::call)
+// NOLINTEND(clang-diagnostic-unused-parameter)

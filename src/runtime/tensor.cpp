@@ -4,7 +4,24 @@
 #include <numeric>
 #include <ostream>
 
-std::ostream& operator<<(std::ostream& out, DLDataType type) {
+namespace tilesieve {
+
+std::ostream& operator<<(std::ostream& out, ElementType type) { return out << runtime::data_type(type); }
+
+namespace runtime {
+namespace {
+
+std::int64_t product(std::span<const std::int64_t> sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
+}
+
+std::int64_t row_major_stride(const Tensor& tensor, int axis) {
+  return product(shape(tensor).sizes.subspan(axis + 1));
+}
+
+}  // namespace
+
+std::ostream& print(std::ostream& out, DLDataType type) {
   const int bits = type.bits;
   switch (type.code) {
     case kDLBool:
@@ -24,7 +41,7 @@ std::ostream& operator<<(std::ostream& out, DLDataType type) {
   }
 }
 
-std::ostream& operator<<(std::ostream& out, DLDevice device) {
+std::ostream& print(std::ostream& out, DLDevice device) {
   switch (device.device_type) {
     case kDLCPU:
       return out << "cpu";
@@ -34,23 +51,6 @@ std::ostream& operator<<(std::ostream& out, DLDevice device) {
       return out << "DLPack device type " << static_cast<int>(device.device_type);
   }
 }
-
-namespace tilesieve {
-
-std::ostream& operator<<(std::ostream& out, ElementType type) { return out << runtime::data_type(type); }
-
-namespace runtime {
-namespace {
-
-std::int64_t product(std::span<const std::int64_t> sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
-}
-
-std::int64_t row_major_stride(const Tensor& tensor, int axis) {
-  return product(shape(tensor).sizes.subspan(axis + 1));
-}
-
-}  // namespace
 
 std::optional<ElementType> element_type(const Tensor& tensor) {
   using enum ElementType;

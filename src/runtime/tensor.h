@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -12,15 +13,28 @@
 #include "runtime/element_type.h"
 #include "tilesieve/core.h"
 
-// These stand beside DLPack's own types, where argument-dependent lookup finds them.
-constexpr bool operator==(DLDataType a, DLDataType b) {
+namespace tilesieve::runtime {
+std::ostream& print(std::ostream& out, DLDataType type);  // "bfloat16"
+std::ostream& print(std::ostream& out, DLDevice device);  // "cuda:0"
+}  // namespace tilesieve::runtime
+
+// These stand beside DLPack's types, where argument-dependent lookup finds them. They are templates so that
+// they yield to, rather than collide with, the operators that other users of DLPack put there.
+template <std::same_as<DLDataType> T>
+constexpr bool operator==(const T& a, const T& b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
 }
-constexpr bool operator==(DLDevice a, DLDevice b) {
+
+template <std::same_as<DLDevice> T>
+constexpr bool operator==(const T& a, const T& b) {
   return a.device_type == b.device_type && a.device_id == b.device_id;
 }
-std::ostream& operator<<(std::ostream& out, DLDataType type);  // "bfloat16"
-std::ostream& operator<<(std::ostream& out, DLDevice device);  // "cuda:0"
+
+template <class T>
+  requires std::same_as<T, DLDataType> || std::same_as<T, DLDevice>
+std::ostream& operator<<(std::ostream& out, const T& value) {
+  return tilesieve::runtime::print(out, value);
+}
 
 namespace tilesieve {
 
@@ -77,7 +91,7 @@ bool is_contiguous(const Tensor& tensor);
 
 template <class T = void>
 T* data(const Tensor& tensor) {
-  return static_cast<T*>(static_cast<void*>(static_cast<std::byte*>(tensor.data) + tensor.byte_offset));
+  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + tensor.byte_offset);
 }
 
 inline bool is_aligned(const void* pointer, std::size_t bytes) {
