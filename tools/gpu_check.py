@@ -51,7 +51,7 @@ def _test_steps(families: list[str]) -> list[Step]:
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "bin" / "compute-sanitizer")
     # Only our kernels are instrumented, and PyTorch probes the driver with calls that may fail.
     options = ["--kernel-name", "kns=tilesieve", "--report-api-errors", "no"]
-    options += ["--error-exitcode", "1", "--print-limit", "10"]
+    options += ["--error-exitcode", "1", "--print-limit", "10", "--launch-timeout", "300"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.
     uncached = {**limit, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     for tool in ("memcheck", "racecheck"):
