@@ -1,4 +1,7 @@
 // What the threads of a preparation kernel do together.
+//
+// These kernels run for a microsecond or two from a cold instruction cache, and their loops mostly run once,
+// so they keep the loops rolled.
 #pragma once
 
 #include "common/portable.h"
@@ -46,9 +49,12 @@ TS_DEVICE bool arrives_last(uint32_t* arrivals, uint32_t blocks) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicInc(arrivals, blocks - 1) == blocks - 1;
-    __threadfence();
+    uint32_t earlier;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(blocks - 1)
+                 : "memory");
+    last = earlier == blocks - 1;
   }
   return __syncthreads_or(last);
 }

@@ -20,6 +20,7 @@ struct alignas(16) KeyBounds {
   TS_PORTABLE static KeyBounds hiding(Range upper, Range lower, int query_length) {
     upper = {clamped(upper.begin, 0, query_length), clamped(upper.end, 0, query_length)};
     lower = {clamped(lower.begin, 0, query_length), clamped(lower.end, 0, query_length)};
+    if (upper.empty() && lower.begin == 0) upper = lower;
     if (!upper.empty() && !lower.empty() && upper.begin <= lower.end && lower.begin <= upper.end) {
       upper = lower = {lesser(upper.begin, lower.begin), greater(upper.end, lower.end)};
     }
@@ -30,6 +31,7 @@ struct alignas(16) KeyBounds {
   // Also pads the last tile.
   TS_PORTABLE static KeyBounds hiding_all() { return {{0, kIntMax}, {0, kIntMax}}; }
   TS_PORTABLE bool hides_all() const { return upper.end == kIntMax; }
+  TS_PORTABLE bool hides(Range rows) const { return upper.contains(rows) || lower.contains(rows); }
 };
 
 // One of the two intervals, over the keys of a tile.
@@ -54,8 +56,10 @@ struct KeyTileSummary {
     return {upper.merged(other.upper), lower.merged(other.lower)};
   }
 
+  TS_PORTABLE KeyBounds cores() const { return {upper.core, lower.core}; }
+
   TS_PORTABLE Cover cover(Range rows) const {
-    if (upper.core.contains(rows) || lower.core.contains(rows)) return Cover::kHidden;
+    if (cores().hides(rows)) return Cover::kHidden;
     return upper.hull.meets(rows) || lower.hull.meets(rows) ? Cover::kPartial : Cover::kFull;
   }
 

@@ -10,7 +10,7 @@ namespace tilesieve::masks {
 // The block takes the key tiles a thread each, and passes over those hidden from all its rows. In a long
 // sparse mask that is nearly all of them, and the warps never test them one by one.
 TS_DEVICE void list_key_tiles(const Planes& planes, int plane, int plan, int first_query_tile) {
-  __shared__ KeyTileSummary staged[Schedule::kThreads];
+  __shared__ KeyBounds staged[Schedule::kThreads];
   const int query_tile = first_query_tile + warp_index();
   const Range block_rows = planes.rows(plan, first_query_tile, Schedule::kTilesPerBlock);
   const Range warp_rows = planes.rows(plan, query_tile);
@@ -20,15 +20,16 @@ TS_DEVICE void list_key_tiles(const Planes& planes, int plane, int plan, int fir
     const int count = lesser(planes.key_tiles() - first, Schedule::kThreads);
     bool block_sees = false;
     if (threadIdx.x < count) {
-      const KeyTileSummary summary = planes.summaries(plane)[first + threadIdx.x];
-      staged[threadIdx.x] = summary;
-      block_sees = summary.cover(block_rows) != Cover::kHidden;
+      const KeyBounds cores = planes.summaries(plane)[first + threadIdx.x].cores();
+      staged[threadIdx.x] = cores;
+      block_sees = !cores.hides(block_rows);
     }
     if (!__syncthreads_or(block_sees)) continue;
 
     for (int base = 0; base < count; base += 32) {
       const int index = base + lane_index();
-      const bool visible = index < count && staged[index].cover(warp_rows) != Cover::kHidden;
+      const KeyBounds cores = staged[lesser(index, count - 1)];
+      const bool visible = index < count && !cores.hides(warp_rows);
       builder.add(first + base, __ballot_sync(kAllLanes, visible));
     }
     __syncthreads();
@@ -53,6 +54,7 @@ TS_DEVICE void rank_tiles(const Order& order) {
   // Count.
   for (int i = 0; i < kCountersPerThread; ++i) own_counters[i] = 0;
   __syncthreads();
+#pragma unroll 1
   for (int position = begin + lane_index(); position < end; position += 32) {
     atomicAdd(&counter(order.class_of(order.candidate(position))), 1);
   }
@@ -70,6 +72,7 @@ TS_DEVICE void rank_tiles(const Order& order) {
   __syncthreads();
 
   // Place, 32 candidates at a time.
+#pragma unroll 1
   for (int base = begin; base < end; base += 32) {
     const bool present = base + lane_index() < end;
     const int tile = order.candidate(base + lane_index());

@@ -91,8 +91,7 @@ struct Expand {
   TS_PORTABLE void write(int plane, int query, int token) const {
     const KeyBounds key = planes.bounds(plane)[token];
     const int64_t row = int64_t{plane} * planes.query_length + query;
-    const Range pair = {query, query + 1};
-    visible[row * planes.key_length + token] = !key.upper.contains(pair) && !key.lower.contains(pair);
+    visible[row * planes.key_length + token] = !key.hides({query, query + 1});
   }
 };
 

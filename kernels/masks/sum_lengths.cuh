@@ -14,11 +14,13 @@ __global__ void __launch_bounds__(SumLengths::kThreads) sum_lengths(const SumLen
   const int end = lesser(begin + stretch, step.count);
 
   int64_t own = 0;
+#pragma unroll 1
   for (int index = begin; index < end; ++index) own += step.length(entry, index);
   int64_t offset = sum_before_thread(own);
 
   int* offsets = step.offsets_of(entry);
   if (threadIdx.x == 0) offsets[0] = 0;
+#pragma unroll 1
   for (int index = begin; index < end; ++index) {
     offset += step.length(entry, index);
     offsets[index + 1] = at_most(offset, step.tokens);

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(WriteBounds<Rule>::kThreads) write_bounds(cons
 
   const PlaneLayout layout = planes.layout();
   const int threads_per_plane = step.blocks_per_plane() * kThreads;
+#pragma unroll 1
   for (int64_t word = layout.key_runs(0) + token; word < layout.words(); word += threads_per_plane) {
     planes.words(plane)[word] = 0;
   }

@@ -9,7 +9,7 @@ TileRuns list_key_tiles(const Planes& planes, int plane, Range rows) {
   const KeyTileSummary* summaries = planes.summaries(plane);
   RunsBuilder builder;
   for (int tile = 0; tile < planes.key_tiles(); ++tile) {
-    if (summaries[tile].cover(rows) != Cover::kHidden) builder.add(tile, 1);
+    if (!summaries[tile].cores().hides(rows)) builder.add(tile, 1);
   }
   return builder.runs();
 }

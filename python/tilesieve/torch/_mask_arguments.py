@@ -28,9 +28,9 @@ def as_tensor(name: str, values: Values | None, pad: _Pad | None = None) -> Tens
     if not _is_list(values):
         raise TypeError(f"{name} is {values!r}, but must be a list or a tensor with at least one axis")
     try:
-        tensor = torch.tensor(
-            values if pad is None else _padded(values, _extents([values]), pad), device="cpu"
-        )
+        if pad is not None and _is_nested(values):
+            values = _padded(values, _extents([values]), pad)
+        tensor = torch.tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must hold integers, in lists nested to one depth: {error}") from error
     return tensor if tensor.numel() else tensor.long()  # an empty list would be float32
@@ -50,8 +50,8 @@ def token_count(name: str, values: Values | None, rank: int, of_row: Callable[[l
         values = values.tolist()
     if values is None:
         return 0
-    entries = values if len(_extents([values])) > rank else [values]
-    return max([0] + [int(of_row([0, *_flattened(entry)])) for entry in entries])
+    is_batch = _is_nested(values) and (rank == 1 or any(_is_nested(entry) for entry in values))
+    return max([0] + [int(of_row(_flattened(entry) or [0])) for entry in (values if is_batch else [values])])
 
 
 def _is_list(values: object) -> bool:
