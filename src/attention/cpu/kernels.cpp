@@ -1,0 +1,27 @@
+#include "attention/cpu/kernels.h"
+
+#include <vector>
+
+namespace tilesieve::attention::cpu {
+
+template <class T>
+std::span<const Kernels<T>> supported_kernels() {
+  static const std::vector<Kernels<T>> supported = [] {
+    std::vector<Kernels<T>> kernels;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      kernels.push_back(avx512_kernels<T>());
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(avx2_kernels<T>());
+#endif
+    kernels.push_back(portable_kernels<T>());
+    return kernels;
+  }();
+  return supported;
+}
+
+template std::span<const Kernels<float>> supported_kernels();
+template std::span<const Kernels<double>> supported_kernels();
+
+}  // namespace tilesieve::attention::cpu
