@@ -1,0 +1,5 @@
+"""The PyTorch front end."""
+
+from tilesieve.torch._attention import attention
+
+__all__ = ["attention"]

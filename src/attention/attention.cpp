@@ -1,0 +1,81 @@
+// The public entry points: check the call, then hand it to the device's back end.
+#include "tilesieve/attention.h"
+
+#include "attention/checks.h"
+#include "attention/cpu.h"
+
+namespace tilesieve {
+namespace {
+
+using attention::Access;
+using attention::Gradients;
+using attention::Problem;
+using attention::Results;
+namespace cpu = attention::cpu;
+
+// Until the Hopper back end lands. Then include "attention/hopper.h", and make this its alias.
+namespace hopper {
+[[noreturn]] std::size_t refuse() { throw Unsupported("attention has no GPU back end yet"); }
+constexpr auto forward_workspace = [](auto&&...) { return refuse(); };
+constexpr auto forward = forward_workspace, backward_workspace = forward_workspace,
+               backward = forward_workspace;
+}  // namespace hopper
+
+bool on_cpu(const Problem& problem) { return problem.device.device_type == kDLCPU; }
+
+std::size_t forward_workspace(const Problem& problem) {
+  return on_cpu(problem) ? cpu::forward_workspace(problem) : hopper::forward_workspace(problem);
+}
+
+struct BackwardCall {
+  Problem problem;
+  Results results;
+  Gradients gradients;
+
+  BackwardCall(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+               const AttentionGradients& given)
+      : problem(attention::checked_problem(inputs)),
+        results(attention::checked_results(problem, outputs, Access::kRead)),
+        gradients(attention::checked_gradients(problem, inputs, given)) {}
+
+  std::size_t workspace() const {
+    return on_cpu(problem) ? cpu::backward_workspace(problem)
+                           : hopper::backward_workspace(problem, results, gradients);
+  }
+};
+
+}  // namespace
+
+std::size_t attention_forward_workspace(const AttentionInputs& inputs) {
+  return forward_workspace(attention::checked_problem(inputs));
+}
+
+void attention_forward(const AttentionInputs& inputs, const AttentionOutputs& outputs, Workspace workspace,
+                       Stream stream) {
+  const Problem problem = attention::checked_problem(inputs);
+  const Results results = attention::checked_results(problem, outputs, Access::kWrite);
+  attention::check_workspace(workspace, forward_workspace(problem));
+  if (on_cpu(problem)) {
+    cpu::forward(problem, results, workspace);
+  } else {
+    hopper::forward(problem, results, workspace, stream);
+  }
+}
+
+std::size_t attention_backward_workspace(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                                         const AttentionGradients& gradients) {
+  return BackwardCall(inputs, outputs, gradients).workspace();
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const AttentionGradients& gradients, Workspace workspace, Stream stream) {
+  const BackwardCall call(inputs, outputs, gradients);
+  attention::check_workspace(workspace, call.workspace());
+  if (on_cpu(call.problem)) {
+    cpu::backward(call.problem, call.results, call.gradients, workspace);
+  } else {
+    hopper::backward(call.problem, call.results, call.gradients, workspace, stream);
+  }
+}
+
+}  // namespace tilesieve

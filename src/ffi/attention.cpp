@@ -1,0 +1,70 @@
+// Exports for masked attention. Each takes the same ten inputs, then its own arguments.
+#include "tilesieve/attention.h"
+
+#include "ffi/common.h"
+
+namespace tilesieve::ffi {
+namespace {
+
+using OptionalTensor = Optional<TensorView>;
+
+std::optional<double> value_of(const Optional<double>& number) {
+  return number.has_value() ? std::optional(number.value()) : std::nullopt;
+}
+
+// Gathers the leading arguments into the AttentionInputs that Function takes.
+template <auto Function>
+struct WithInputs;
+
+template <class Result, class... Rest, Result (*Function)(const AttentionInputs&, Rest...)>
+struct WithInputs<Function> {
+  static Result call(TensorView q, TensorView k, TensorView v, OptionalTensor sink, OptionalTensor mask,
+                     std::int64_t mask_queries, std::int64_t mask_keys, bool causal, Optional<double> scale,
+                     Optional<double> softcap, Rest... rest) {
+    AttentionInputs inputs = {.q = view(q),
+                              .k = view(k),
+                              .v = view(v),
+                              .causal = causal,
+                              .scale = value_of(scale),
+                              .softcap = value_of(softcap),
+                              .sink = view(sink)};
+    if (const auto storage = view(mask)) inputs.mask = Mask{*storage, mask_queries, mask_keys};
+    return Function(inputs, rest...);
+  }
+};
+
+Workspace workspace_beside(const Tensor& q, TensorView workspace) {
+  runtime::require(workspace.device() == q.device, "workspace is on ", workspace.device(),
+                   ", but must be on q's device, ", q.device);
+  return workspace_of(workspace);
+}
+
+void forward(const AttentionInputs& inputs, TensorView out, TensorView lse, TensorView workspace) {
+  attention_forward(inputs, {view(out), view(lse)}, workspace_beside(inputs.q, workspace),
+                    current_stream(inputs.q.device));
+}
+
+std::size_t backward_workspace(const AttentionInputs& inputs, TensorView out, TensorView lse,
+                               TensorView d_out, OptionalTensor d_lse, TensorView d_q, TensorView d_k,
+                               TensorView d_v, OptionalTensor d_sink, bool deterministic) {
+  return attention_backward_workspace(
+      inputs, {view(out), view(lse)},
+      {view(d_out), view(d_lse), view(d_q), view(d_k), view(d_v), view(d_sink), deterministic});
+}
+
+void backward(const AttentionInputs& inputs, TensorView out, TensorView lse, TensorView d_out,
+              OptionalTensor d_lse, TensorView d_q, TensorView d_k, TensorView d_v, OptionalTensor d_sink,
+              bool deterministic, TensorView workspace) {
+  attention_backward(inputs, {view(out), view(lse)},
+                     {view(d_out), view(d_lse), view(d_q), view(d_k), view(d_v), view(d_sink), deterministic},
+                     workspace_beside(inputs.q, workspace), current_stream(inputs.q.device));
+}
+
+}  // namespace
+
+TILESIEVE_EXPORT(attention_forward_workspace, WithInputs<attention_forward_workspace>::call)
+TILESIEVE_EXPORT(attention_forward, WithInputs<forward>::call)
+TILESIEVE_EXPORT(attention_backward_workspace, WithInputs<backward_workspace>::call)
+TILESIEVE_EXPORT(attention_backward, WithInputs<backward>::call)
+
+}  // namespace tilesieve::ffi
