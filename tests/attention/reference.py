@@ -29,9 +29,11 @@ def differentiate(function, q, k, v, *, sink=None, d_out=None, d_lse=None):
     out, lse = function(*(leaves.get(name) for name in inputs))
     results = {"out": out.detach(), "lse": lse.detach()}
     if backward:
-        outputs, seeds = zip(*((y, d.to(y.dtype)) for y, d in [(out, d_out), (lse, d_lse)] if d is not None))
+        outputs, seeds = zip(
+            *((y, d.to(y.dtype)) for y, d in [(out, d_out), (lse, d_lse)] if d is not None), strict=True
+        )
         gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
-        results.update(zip(leaves, gradients))
+        results.update(zip(leaves, gradients, strict=True))
     return results
 
 
@@ -74,9 +76,13 @@ def check(results, q, k, v, visible=None, *, scale=None, sink=None, softcap=None
 
     faults = []
     for name, actual in results.items():
-        exact, plain, floor = (torch.cat([part[i][name] for part in parts], _HEAD_AXIS[name]) for i in range(3))
+        exact, plain, floor = (
+            torch.cat([part[i][name] for part in parts], _HEAD_AXIS[name]) for i in range(3)
+        )
         assert actual.shape == exact.shape, f"{name} is {tuple(actual.shape)}, not {tuple(exact.shape)}"
-        actual, exact, plain, floor = (_as_rows(name, x.detach().double()) for x in (actual, exact, plain, floor))
+        actual, exact, plain, floor = (
+            _as_rows(name, x.detach().double()) for x in (actual, exact, plain, floor)
+        )
         allowed = torch.maximum(2 * _distance(plain, exact).nan_to_num(0, 0), floor.norm(dim=-1))
         faults += _describe_faults(name, actual, exact, allowed)
     assert not faults, "\n".join(["attention differs from float64:", *faults])
@@ -210,7 +216,9 @@ def _describe_faults(name, actual, exact, allowed):
     actual, exact, allowed, error, wrong = (x.cpu() for x in (actual, exact, allowed, error, wrong))
     not_finite = int((~error.isfinite()).sum())
     heads = wrong.any(-1).nonzero().tolist()
-    lines = [f"{name}: {int(wrong.sum())} of {wrong.numel()} rows in {len(heads)} heads, {not_finite} not finite"]
+    lines = [
+        f"{name}: {int(wrong.sum())} of {wrong.numel()} rows in {len(heads)} heads, {not_finite} not finite"
+    ]
     for batch, head in heads[:4]:
         where = batch, head
         row = int((error[where] / allowed[where]).nan_to_num(math.inf).masked_fill(~wrong[where], 0).argmax())

@@ -1,0 +1,152 @@
+"""Streams, graphs, busy SMs, and the small cases that run under compute-sanitizer."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from attention.harness import Data, attention_with, random_bounds, random_lengths
+from tilesieve import masks
+
+pytestmark = pytest.mark.gpu
+
+CYCLES_PER_MILLISECOND = 2_000_000
+
+
+def test_work_goes_to_the_current_stream():
+    """The inputs arrive late on a side stream, so a kernel on any other would read NaN."""
+    data = Data("cuda", 300, heads=4, kv_heads=2).with_sink()
+    late = Data("cuda", 300, heads=4, kv_heads=2).with_sink()
+    mask = masks.documents([100, 200], device="cuda")
+    data.run(mask)
+    for name in "q", "k", "v", "d_out":
+        getattr(late, name).fill_(torch.nan)
+    torch.cuda.synchronize()
+
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100 * CYCLES_PER_MILLISECOND)
+        for name in "q", "k", "v", "d_out":
+            getattr(late, name).copy_(getattr(data, name))
+        results = late.differentiate(attention_with(mask))
+    side.synchronize()
+    data.compare(results, mask.to_dense())
+
+
+def test_two_streams_at_once():
+    problems = [Data("cuda", 1500, batch=2, heads=8, seed=seed) for seed in range(2)]
+    streams = [torch.cuda.Stream() for _ in problems]
+    torch.cuda.synchronize()
+    results = []
+    for data, stream in 3 * list(zip(problems, streams, strict=True)):
+        with torch.cuda.stream(stream):
+            results.append(data.differentiate(attention_with(causal=True)))
+    torch.cuda.synchronize()
+    for data, each in zip(problems, results[-2:], strict=True):
+        data.compare(each, causal=True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_tensors_device_is_used_not_the_current_one():
+    Data("cuda:1", 200).check(masks.documents([150, 50], device="cuda:1"))
+    assert torch.cuda.current_device() == 0
+
+
+def capture_and_replay(*, warm_up):
+    """Capture also proves that nothing waits for the host. Each replay has new values and new documents."""
+    data = Data("cuda", 500, batch=2, heads=4, kv_heads=2).with_sink().with_d_lse()
+    lengths = torch.tensor([200, 200, 100], device="cuda")
+
+    def step():
+        return data.differentiate(attention_with(masks.documents(lengths, tokens=500)))
+
+    if warm_up:
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    for documents in [[1, 370, 129], [500, 0, 0], [90, 90, 90]]:
+        lengths.copy_(torch.tensor(documents))
+        for x in data.q, data.k, data.v, data.d_out:
+            x.copy_(data.randn(*x.shape))
+        graph.replay()
+        data.compare(results, masks.documents(documents, tokens=500, device="cuda").to_dense())
+
+
+def test_graph_capture():
+    capture_and_replay(warm_up=True)
+
+
+def test_graph_capture_as_the_first_call_of_a_process():
+    script = "from attention.test_cuda import capture_and_replay; capture_and_replay(warm_up=False)"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=180)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_repeated_runs_while_other_streams_hold_some_sms(size):
+    """A persistent kernel must not count on all its blocks running together, as it cannot beside NCCL."""
+    data = Data("cuda", 1500, batch=2, heads=16, kv_heads=8, size=size)
+    mask = masks.documents(random_lengths(data.generator, 2, 1500, 4), tokens=1500, device="cuda")
+    first = data.check(mask)
+    others = [torch.cuda.Stream() for _ in range(8)]
+    matrix = data.randn(2048, 2048)
+    torch.cuda.synchronize()
+
+    for repeat in range(20):
+        for index, stream in enumerate(others):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep((index + repeat) % 4 * CYCLES_PER_MILLISECOND // 4)
+                matrix @ matrix
+        results = data.differentiate(attention_with(mask))
+        for name in "out", "lse":
+            assert torch.equal(results[name], first[name]), f"{name} changed in run {repeat}"
+        for name in "d_q", "d_k", "d_v":  # The order of a sum may move the last bit.
+            change = (results[name].float() - first[name]).norm(dim=-1)
+            allowed = torch.finfo(data.dtype).eps * first[name].float().norm(dim=-1) + 1e-4
+            assert (change <= allowed).all(), (
+                f"{name} changed in run {repeat} at {(change > allowed).nonzero()}"
+            )
+    torch.cuda.synchronize()
+
+
+@pytest.mark.sanitize
+class TestUnderTheSanitizer:
+    """Between them, these launch every kernel. They allocate at exact sizes, with no guard bytes."""
+
+    @staticmethod
+    def check(data, mask=None, **options):
+        results = data.differentiate(attention_with(mask, **options))
+        # The reference runs on the CPU, where the sanitizer does not slow it.
+        for name in "q", "k", "v", "sink", "d_out", "d_lse":
+            setattr(data, name, None if getattr(data, name) is None else getattr(data, name).cpu())
+        data.device = "cpu"
+        data.compare(
+            {name: x.cpu() for name, x in results.items()}, mask and mask.to_dense().cpu(), **options
+        )
+
+    def test_intervals_with_shared_heads_and_a_sink(self):
+        data = Data("cuda", 200, 385, heads=2, kv_heads=1).with_sink().with_d_lse()
+        self.check(
+            data,
+            masks.intervals(
+                random_bounds(data.generator, 1, 2, 200, 385, False, 2, 70).cuda(), query_length=200
+            ),
+        )
+
+    def test_padded_keys_at_head_size_64(self):
+        mask = masks.key_padding(lengths=[129, 100], causal=True, device="cuda")
+        self.check(Data("cuda", 129, batch=2, size=64, dtype=torch.float16), mask)
+
+    def test_causal_with_a_copied_operand(self):
+        data = Data("cuda", 260, 100)
+        data.k = data.k.transpose(1, 3).contiguous().transpose(1, 3)
+        self.check(data, causal=True)
+
+    def test_one_query(self):
+        self.check(Data("cuda", 1, 257, size=64, dtype=torch.float16))
+
+    def test_no_keys(self):
+        self.check(Data("cuda", 3, 0).with_sink())
