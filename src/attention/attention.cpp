@@ -3,6 +3,7 @@
 
 #include "attention/checks.h"
 #include "attention/cpu.h"
+#include "attention/hopper.h"
 
 namespace tilesieve {
 namespace {
@@ -12,14 +13,7 @@ using attention::Gradients;
 using attention::Problem;
 using attention::Results;
 namespace cpu = attention::cpu;
-
-// Until the Hopper back end lands. Then include "attention/hopper.h", and make this its alias.
-namespace hopper {
-[[noreturn]] std::size_t refuse() { throw Unsupported("attention has no GPU back end yet"); }
-constexpr auto forward_workspace = [](auto&&...) { return refuse(); };
-constexpr auto forward = forward_workspace, backward_workspace = forward_workspace,
-               backward = forward_workspace;
-}  // namespace hopper
+namespace hopper = attention::hopper;
 
 bool on_cpu(const Problem& problem) { return problem.device.device_type == kDLCPU; }
 

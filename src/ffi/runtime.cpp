@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "attention/variants.h"
 #include "ffi/common.h"
 #include "masks/variants.h"
 #include "runtime/compiler.h"
@@ -19,7 +20,7 @@ using tvm::ffi::String;
 
 // Each family lists its kernels here.
 std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
-  return {masks::kernel_specs(compute_capability)};
+  return {attention::kernel_specs(compute_capability), masks::kernel_specs(compute_capability)};
 }
 
 // Each as (name, source, entry).

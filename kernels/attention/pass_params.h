@@ -1,0 +1,121 @@
+// What the host passes to the memory-bound kernels around the main ones.
+#pragma once
+
+#include "common/portable.h"
+
+namespace tilesieve {
+
+inline constexpr int kPassThreads = 256;
+
+// A [batch, tokens, heads, size] tensor of 16-bit elements whose rows are contiguous and aligned to 16 bytes.
+struct AlignedRows {
+  void* data;
+  int64_t batch_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+
+  TS_PORTABLE uint16_t* row(int batch, int token, int head) const {
+    return static_cast<uint16_t*>(data) + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+// A [batch, heads, queries] tensor; `data` is null if it is absent.
+struct RowValues {
+  float* data;
+  int64_t batch_stride;
+  int64_t head_stride;
+  int64_t token_stride;
+
+  TS_PORTABLE float& at(int batch, int head, int token) const {
+    return data[batch * batch_stride + head * head_stride + token * token_stride];
+  }
+};
+
+struct Sinks {
+  const float* data;  // null if absent
+  int64_t stride;
+};
+
+template <int kQueryTile>
+struct alignas(16) RowTerms {
+  float lse2[kQueryTile];   // in base 2; +infinity where a row has no gradient to give
+  float delta[kQueryTile];  // dO . O - dLSE
+};
+
+// The backward pass's scratch, stored by query tile.
+struct QueryScratch {
+  void* row_terms;  // RowTerms
+  float* dq_sums;   // in DqLayout
+  int heads;
+  int tiles;
+  int query_length;
+
+  TS_PORTABLE int index(int batch, int head, int tile) const { return (batch * heads + head) * tiles + tile; }
+
+  template <int kQueryTile>
+  TS_PORTABLE RowTerms<kQueryTile>& terms(int index) const {
+    return static_cast<RowTerms<kQueryTile>*>(row_terms)[index];
+  }
+
+  // For a pass with a block to each tile. Heads vary fastest, as they do in a contiguous tensor.
+  struct Place {
+    int batch;
+    int head;
+    int tile;
+  };
+  TS_PORTABLE Place place(int block) const { return {block / heads / tiles, block % heads, block / heads % tiles}; }
+};
+
+struct DeltaParams {
+  AlignedRows out;
+  AlignedRows d_out;
+  RowValues lse;
+  RowValues d_lse;
+  QueryScratch scratch;
+  int* next_ticket;
+};
+
+struct DqParams {
+  QueryScratch scratch;
+  AlignedRows d_q;
+  float scale;
+};
+
+struct DsinkParams {
+  QueryScratch scratch;
+  Sinks sinks;
+  float* d_sink;
+  int batch;
+};
+
+struct DkvParams {
+  const float* parts;  // [2, batch, kv heads, parts_per_head, keys, size]
+  void* d_k;           // contiguous, like d_v
+  void* d_v;
+  int64_t quads;  // groups of four elements in each gradient
+  int key_length;
+  int kv_heads;
+  int parts_per_head;
+};
+
+struct GatherParams {
+  const uint16_t* source;
+  void* destination;  // contiguous
+  int64_t batch_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  int64_t channel_stride;
+  int64_t chunks;  // groups of eight elements
+  int tokens;
+  int heads;
+};
+
+struct KeylessParams {
+  float* lse;  // contiguous
+  Sinks sinks;
+  int64_t rows;
+  int heads;
+  int query_length;
+};
+
+}  // namespace tilesieve

@@ -1,0 +1,343 @@
+// Attention's forward pass on Hopper. docs/attention-kernels.md explains the schedule.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "attention/hidden_scores.cuh"
+#include "attention/sm90_params.h"
+#include "attention/sm90_scheduler.cuh"
+#include "attention/softmax.cuh"
+#include "common/sm90_copy.cuh"
+#include "common/sm90_mma.cuh"
+
+namespace tilesieve {
+
+// Config gives Element, Mask (and with it the tile shape), kHeadSize and kScoreForm.
+template <class Config>
+struct Sm90Forward {
+  using Element = typename Config::Element;
+  using Mask = typename Config::Mask;
+  using Hidden = HiddenKeys<Mask::kKeyTile>;
+
+  static constexpr int kHeadSize = Config::kHeadSize;
+  static constexpr int kQueryTile = Mask::kQueryTile;
+  static constexpr int kKeyTile = Mask::kKeyTile;
+  static constexpr int kConsumers = kQueryTile / kWarpgroupRows;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+
+  // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at once.
+#ifndef X_QREG
+#define X_QREG (kConsumers == 2 && kKeyTile == 128)
+#endif
+  static constexpr bool kQueryInRegisters = X_QREG;
+  static constexpr int kQueryStages = kQueryInRegisters || kHeadSize > 64 ? 1 : 2;
+  static constexpr int kStages = kHeadSize > 64 ? 2 : 4;
+#ifndef X_MID
+#define X_MID 4
+#endif
+  static constexpr int kOwnKeys = Accumulator<kKeyTile>::kOwnColumns;
+  static constexpr int kEarlyKeys = kOwnKeys * X_MID / 8;
+  // An item's record outlives its Q: it is read once more while the next item starts.
+  static constexpr int kItemSlots = 4;
+
+  struct Shared {
+    SharedTile<kQueryTile, kHeadSize> q[kQueryStages];
+    SharedTile<kKeyTile, kHeadSize> k[kStages];
+    SharedTile<kKeyTile, kHeadSize> v[kStages];
+    Outbox<kWarpRows * kHeadSize * sizeof(Element)> outboxes[kConsumerWarps];
+    typename Mask::Key keys[kStages][Mask::kStoresKeys ? kKeyTile : 1];  // arrive with K, for partial tiles
+    WorkItem items[kItemSlots];                                          // arrive with Q
+    Visit visits[kStages];                                               // arrive with K
+    Ring<kQueryStages> q_ring;
+    Ring<kStages> k_ring;
+    Ring<kStages> v_ring;
+    Scheduler scheduler;
+  };
+  static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
+
+  // The loader warp. V trails K by one visit, which is the order in which the consumers need and free them.
+  TS_DEVICE static void load(const ForwardParams& params, Shared& shared) {
+    uint32_t items = 0;
+    uint32_t step = 0;
+    TileOrigin trailing{};
+    const auto load_trailing_v = [&] {
+      if (step == 0) return;
+      Barrier& arrived = shared.v_ring.acquire(step - 1, "a free V stage");
+      if (elected()) {
+        arrived.arrive_expecting(sizeof(shared.v[0]));
+        load_tile(shared.v[(step - 1) % kStages], params.v, trailing, arrived);
+      }
+    };
+
+    bool starts_item = true;
+    for (uint32_t received = 0;; ++received) {
+      const VisitBatch batch = shared.scheduler.receive(received);
+      const WorkItem& item = batch.item;
+      const Mask mask(params.mask, item.batch, item.head);
+      if (starts_item) {
+        Barrier& arrived = shared.q_ring.acquire(items, "a free Q stage");
+        if (elected()) {
+          shared.items[items % kItemSlots] = item;
+          arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(shared.q[0]));
+          if (item.tile >= 0) {
+            const TileOrigin origin = {mask.queries().origin(item.tile), item.head, item.batch};
+            load_tile(shared.q[items % kQueryStages], params.q, origin, arrived);
+          }
+        }
+        if (item.tile < 0) return load_trailing_v();
+        ++items;
+      }
+
+      for (int i = 0; i < batch.count; ++i, ++step) {
+        if (i == greater(batch.count - Scheduler::kLead, 0)) shared.scheduler.request_next(received);
+        const Visit visit = batch.visit.from_lane(i).placed(starts_item, batch.ends_item && i == batch.count - 1);
+        const TileOrigin origin = {mask.keys().origin(visit.tile()), item.kv_head, item.batch};
+        const uint32_t stage = step % kStages;
+        Barrier& arrived = shared.k_ring.acquire(step, "a free K stage");
+        if (elected()) {
+          const bool with_keys = Mask::kStoresKeys && visit.partial();
+          shared.visits[stage] = visit;
+          arrived.arrive_expecting(sizeof(shared.k[0]) + (with_keys ? sizeof(shared.keys[0]) : 0));
+          load_tile(shared.k[stage], params.k, origin, arrived);
+          if constexpr (Mask::kStoresKeys) {
+            if (with_keys) load_bytes(shared.keys[stage], mask.stored_keys(visit.tile()), arrived);
+          }
+        }
+        load_trailing_v();
+        trailing = origin;
+        starts_item = visit.last();
+      }
+    }
+  }
+
+  // A warpgroup that owns 64 query rows. All its items form one stream of steps. A step starts the scores of one
+  // visit and the output product of the visit before, even where that belongs to the previous item, so the
+  // tensor cores do not pause between items.
+  class Consumer {
+   public:
+    TS_DEVICE Consumer(const ForwardParams& params, Shared& shared, int warp)
+        : params_(params), shared_(shared), warp_(warp) {}
+
+    TS_DEVICE void run() {
+      if (!receive_query()) return;
+      if (warpgroup() == kConsumers - 1) pass_turn();
+
+      receive_key();
+      await_turn();
+      start_scores();
+      pass_turn();
+      finish_products<0>(scores_);
+      weigh_scores();
+      softmax_.weigh<0, kOwnKeys>(scores_, params_.scores.outer);
+      weights_.pack(scores_);
+
+      while (true) {
+        const bool accumulate = !visit_.first();
+        const bool new_item = visit_.last();
+        ++step_;
+        clear_unseen_values();
+        if (new_item) {
+          ++item_;
+          if (!receive_query()) return finish(accumulate);
+        }
+        receive_key();
+
+        await_turn();
+        start_scores();
+#ifdef X_PASS
+        pass_turn();
+        start_output(accumulate);
+#else
+        start_output(accumulate);
+        pass_turn();
+#endif
+
+        float output_scale[2];
+        if (new_item) close_rows(output_scale);
+        finish_products<1>(scores_);
+        const bool decayed = weigh_scores();
+        softmax_.weigh<0, kEarlyKeys>(scores_, params_.scores.outer);
+        softmax_.settle();
+        finish_products<0>(output_);
+        shared_.v_ring.release(step_ - 1);
+        softmax_.weigh<kEarlyKeys, kOwnKeys>(scores_, params_.scores.outer);
+        weights_.pack(scores_);
+        if (new_item) {
+          store_output(output_scale);
+        } else if (decayed) {
+          scale_output(decay_);
+        }
+      }
+    }
+
+   private:
+    TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
+    TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
+    TS_DEVICE const WorkItem& item(uint32_t index) const { return shared_.items[index % kItemSlots]; }
+
+    // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
+    using Turn = NamedBarrier<2 * kWarpgroupSize>;
+#ifdef X_NOTURN
+    TS_DEVICE void await_turn() const {}
+    TS_DEVICE void pass_turn() const {}
+#else
+    TS_DEVICE void await_turn() const { Turn{1 + warpgroup()}.sync(); }
+    TS_DEVICE void pass_turn() const { Turn{warpgroup() == kConsumers - 1 ? 1 : 2 + warpgroup()}.arrive(); }
+#endif
+
+    TS_DEVICE bool receive_query() {
+      shared_.q_ring.wait(item_, "Q");
+      if (uniform(item(item_).tile) < 0) return false;
+      if constexpr (kQueryInRegisters) {
+        query_.load(shared_.q[0], first_row());
+        shared_.q_ring.release(item_);
+      }
+      return true;
+    }
+
+    TS_DEVICE void receive_key() {
+      shared_.k_ring.wait(step_, "K");
+      visit_ = shared_.visits[step_ % kStages].from_lane(0);
+      if (!visit_.partial()) return;
+      const WorkItem& work = item(item_);
+      const Mask mask(params_.mask, work.batch, work.head);
+      hidden_.gather([&](int index) {
+        const auto key = [&] {
+          if constexpr (Mask::kStoresKeys) return shared_.keys[step_ % kStages][Hidden::slot(index)];
+          return mask.key(visit_.tile(), Hidden::slot(index));
+        }();
+        unseen_ |= mask.unseen(key) << index;
+        return mask.hidden_queries(key, work.tile, first_row());
+      });
+    }
+
+    // A weight of zero does not silence a NaN, so the values of keys that nobody sees are overwritten.
+    TS_DEVICE void clear_unseen_values() {
+      if (!visit_.partial() || !__any_sync(kAllLanes, unseen_ != 0)) return;
+      shared_.v_ring.wait(step_ - 1, "V");
+      for (int index = warp_ % kWarpgroupWarps; index < Hidden::kShare; index += kWarpgroupWarps) {
+        if (unseen_ >> index & 1) shared_.v[(step_ - 1) % kStages].zero_row(Hidden::slot(index));
+      }
+      unseen_ = 0;
+      fence_for_async_readers();
+      NamedBarrier<kWarpgroupSize>{1 + kConsumers + warpgroup()}.sync();
+    }
+
+    TS_DEVICE void start_scores() {
+      const auto keys = rows_of(shared_.k[step_ % kStages]);
+      if constexpr (kQueryInRegisters) {
+        start_product<Element>(scores_, query_, keys);
+      } else {
+        start_product<Element>(scores_, rows_of(shared_.q[item_ % kQueryStages], warpgroup() * kWarpgroupRows), keys);
+      }
+    }
+
+    TS_DEVICE void start_output(bool accumulate) {
+      shared_.v_ring.wait(step_ - 1, "V");
+      start_product<Element>(output_, weights_, columns_of(shared_.v[(step_ - 1) % kStages]), accumulate);
+    }
+
+    // Returns whether the output so far must decay.
+    TS_DEVICE bool weigh_scores() {
+      shared_.k_ring.release(step_);
+      if (!kQueryInRegisters && visit_.last()) shared_.q_ring.release(item_);
+      shape_scores<Config::kScoreForm>(scores_, params_.scores);
+      if (visit_.partial()) hidden_.fill(scores_, -kInfinity);
+      return softmax_.rebase(scores_, params_.scores.outer, decay_);
+    }
+
+    // Writes the previous item's LSE and starts the softmax afresh.
+    TS_DEVICE void close_rows(float (&output_scale)[2]) {
+      const WorkItem work = item(item_ - 1);
+      const auto queries = Mask(params_.mask, work.batch, work.head).queries();
+      const Sinks& sinks = params_.sinks;
+      const float sink = sinks.data ? sinks.data[work.head * sinks.stride] * kLog2E : -kInfinity;
+      const int64_t stream = work.batch * params_.schedule.streams_per_batch + work.head;
+      float* lse = params_.lse + stream * params_.mask.query_length;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const OnlineSoftmax::Row result = softmax_.finish(row, sink);
+        const int token = queries.token(work.tile, first_row() + scores_.row_in_warp(row));
+        if (token >= 0 && scores_.first_column() == 0) lse[token] = result.lse;
+        output_scale[row] = result.output_scale;
+      }
+      softmax_ = {};
+    }
+
+    TS_DEVICE void scale_output(const float (&scale)[2]) {
+      output_.for_each([&](float& value, int row, int) { value *= scale[row]; });
+    }
+
+    TS_DEVICE void store_output(const float (&output_scale)[2]) {
+      const WorkItem work = item(item_ - 1);
+      const int token = Mask(params_.mask, work.batch, work.head).queries().origin(work.tile) + first_row();
+      scale_output(output_scale);
+      Fragment<Element, kHeadSize> rows;
+      rows.pack(output_);
+      shared_.outboxes[warp_].store(rows, params_.out, {token, work.head, work.batch});
+    }
+
+    TS_DEVICE void finish(bool accumulate) {
+      await_turn();
+      start_output(accumulate);
+      if (warpgroup() != kConsumers - 1) pass_turn();
+      float output_scale[2];
+      close_rows(output_scale);
+      finish_products<0>(output_);
+      store_output(output_scale);
+      shared_.outboxes[warp_].drain();
+    }
+
+    const ForwardParams& params_;
+    Shared& shared_;
+    const int warp_;  // among the consumers
+
+    uint32_t item_ = 0;
+    uint32_t step_ = 0;
+    Visit visit_;
+    Hidden hidden_;
+    uint32_t unseen_ = 0;  // a bit for each of this lane's Hidden::kShare keys
+    OnlineSoftmax softmax_;
+    float decay_[2];
+
+    Fragment<Element, kHeadSize> query_;
+    Accumulator<kKeyTile> scores_;
+    Fragment<Element, kKeyTile> weights_;
+    Accumulator<kHeadSize> output_;
+  };
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
+    sm90_forward(const __grid_constant__ ForwardParams params) {
+  using Kernel = Sm90Forward<Config>;
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);
+
+  if (threadIdx.x == 0) {
+    shared.q_ring.init(Kernel::kConsumerWarps);
+    shared.k_ring.init(Kernel::kConsumerWarps);
+    shared.v_ring.init(Kernel::kConsumerWarps);
+    shared.scheduler.init();
+  }
+  publish_barriers();
+
+  const int warp = warp_index();
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
+    if (warp == 0) {
+      Kernel::load(params, shared);
+    } else if (warp == 1) {
+      shared.scheduler.template run<FromQueryTile, typename Kernel::Mask>(params.schedule, params.next_ticket,
+                                                                          params.mask);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
+    typename Kernel::Consumer(params, shared, warp - kWarpgroupWarps).run();
+  }
+}
+
+}  // namespace tilesieve

@@ -1,0 +1,126 @@
+// The scheduler warp. It draws work items and sifts their tiles 32 at a time, so that the loader warp, which it
+// runs ahead of, never waits on global memory and never meets a hidden tile.
+#pragma once
+
+#include "attention/schedule.h"
+#include "common/sm90_sync.cuh"
+#include "masks/mask.h"
+
+namespace tilesieve {
+
+// One tile that a work item meets.
+class Visit {
+ public:
+  Visit() = default;
+  TS_DEVICE Visit(int tile, bool partial) : bits_(tile << 3 | partial) {}
+
+  TS_DEVICE int tile() const { return bits_ >> 3; }
+  TS_DEVICE bool partial() const { return (bits_ & 1) != 0; }
+  TS_DEVICE bool first() const { return (bits_ & 2) != 0; }
+  TS_DEVICE bool last() const { return (bits_ & 4) != 0; }
+
+  TS_DEVICE Visit placed(bool first, bool last) const { return Visit(bits_ | first << 1 | last << 2); }
+  TS_DEVICE Visit from_lane(int lane) const { return Visit(__shfl_sync(kAllLanes, bits_, lane)); }
+
+ private:
+  TS_DEVICE explicit Visit(int bits) : bits_(bits) {}
+
+  int bits_;
+};
+
+// Consecutive visits of one item, one in each of the first `count` lanes.
+struct VisitBatch {
+  WorkItem item;
+  int count;
+  bool ends_item;
+  Visit visit;
+};
+
+template <class Mask>
+struct FromQueryTile {
+  Mask mask;
+
+  TS_DEVICE int tile_at(int rank) const { return mask.query_tile_at(rank); }
+  TS_DEVICE auto candidates(int tile) const { return mask.key_tiles(tile); }
+  TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(tile, other); }
+};
+
+template <class Mask>
+struct FromKeyTile {
+  Mask mask;
+
+  TS_DEVICE int tile_at(int rank) const { return mask.key_tile_at(rank); }
+  TS_DEVICE auto candidates(int tile) const { return mask.query_tiles(tile); }
+  TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(other, tile); }
+};
+
+// Lives in shared memory. Whole warps call its methods.
+class Scheduler {
+ public:
+  // The loader asks for more this many visits before it runs out: early enough to hide a chain of four global
+  // loads, and no earlier, since a ticket drawn too soon unbalances the end of the launch.
+  static constexpr int kLead = 2;
+
+  TS_DEVICE void init() { mailbox_.init(1); }
+
+  template <template <class> class Walk, class Mask>
+  TS_DEVICE void run(const Schedule& schedule, int* next_ticket, const typename Mask::Params& masks) {
+    for (uint32_t sent = 0;;) {
+      mailbox_.acquire(sent, "the loader's request for work");
+      const int ticket = uniform(lane_index() == 0 ? atomicAdd(next_ticket, 1) : 0);
+      if (ticket >= schedule.tickets()) {
+        if (lane_index() == 0) item_.tile = -1;
+        return send(sent, 0, {}, true);
+      }
+      const auto [batch, head, rank] = schedule.place(ticket);
+      const Walk<Mask> walk{Mask(masks, batch, head)};
+      const int tile = walk.tile_at(rank);
+      if (lane_index() == 0) item_ = {batch, head, head / schedule.heads_per_kv_head, tile};
+
+      // A batch is held back until it is known whether another follows.
+      uint32_t held_lanes = 0;
+      Visit held(0, true);
+      const auto candidates = walk.candidates(tile);
+      for (int first = 0; first < candidates.size(); first += kWarpSize) {
+        const int index = first + lane_index();
+        const Cover cover = index < candidates.size() ? walk.cover(tile, candidates[index]) : Cover::kHidden;
+        const uint32_t lanes = __ballot_sync(kAllLanes, cover != Cover::kHidden);
+        if (lanes == 0) continue;
+        if (held_lanes != 0) send(sent++, held_lanes, held, false);
+        held_lanes = lanes;
+        held = Visit(candidates[index], cover == Cover::kPartial);
+      }
+      // An item that sees nothing still owes its zeros. A masked visit to tile 0 makes them on the common path.
+      send(sent++, held_lanes != 0 ? held_lanes : 1, held, true);
+    }
+  }
+
+  TS_DEVICE VisitBatch receive(uint32_t received) {
+    mailbox_.wait(received, "the scheduler's next tiles");
+    return {{uniform(item_.batch), uniform(item_.head), uniform(item_.kv_head), uniform(item_.tile)},
+            uniform(count_),
+            uniform(ends_item_) != 0,
+            visits_[lane_index()]};
+  }
+
+  TS_DEVICE void request_next(uint32_t received) { mailbox_.release(received); }
+
+ private:
+  TS_DEVICE void send(uint32_t sent, uint32_t lanes, Visit visit, bool ends_item) {
+    Barrier& delivered = mailbox_.acquire(sent, "the loader's request for tiles");
+    if (lanes >> lane_index() & 1) visits_[__popc(lanes & low_bits(lane_index()))] = visit;
+    if (lane_index() == 0) {
+      count_ = __popc(lanes);
+      ends_item_ = ends_item;
+    }
+    delivered.arrive_as_warp();
+  }
+
+  WorkItem item_;
+  int count_;
+  int ends_item_;
+  Visit visits_[kWarpSize];
+  Ring<1> mailbox_;
+};
+
+}  // namespace tilesieve

@@ -1,0 +1,93 @@
+// The running softmax of a thread's two query rows.
+#pragma once
+
+#include "attention/sm90_params.h"
+#include "common/sm90_tile.cuh"
+
+namespace tilesieve {
+
+// The part of the way from dot products to logits that cannot wait until after masking.
+template <ScoreForm kForm, int kColumns>
+TS_DEVICE void shape_scores(Accumulator<kColumns>& scores, ScoreScale scale) {
+  scores.for_each([&](float& score, int, int) {
+    if constexpr (kForm == ScoreForm::kPrescaled) score *= scale.inner;
+    if constexpr (kForm == ScoreForm::kSoftcapped) score = fast_tanh(score * scale.inner);
+  });
+}
+
+// Weights are 2^(logit - reference). The reference need not be the maximum: any value serves that keeps the
+// weights in range. So it moves only when a logit outgrows it by kSlack, and most tiles skip both the exchange
+// among lanes and the rescaling of the output.
+class OnlineSoftmax {
+ public:
+  struct Row {
+    float output_scale;
+    float lse;
+  };
+
+  // Makes the reference fit these scores. If it returns true, earlier weights are to be multiplied by `decay`.
+  template <int kColumns>
+  TS_DEVICE bool rebase(Accumulator<kColumns>& scores, float to_logit, float (&decay)[2]) {
+    const float growth = fmaxf(ceiling(scores, 0) * to_logit - reference_[0], ceiling(scores, 1) * to_logit - reference_[1]);
+    if (!__any_sync(kAllLanes, growth > kSlack)) return false;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float top[2] = {scores(row, 0), scores(row, 1)};
+#pragma unroll
+      for (int column = 2; column < scores.kOwnColumns; ++column) {
+        top[column % 2] = fmaxf(top[column % 2], scores(row, column));
+      }
+      const float reference = fmaxf(reference_[row], lane_max<4>(fmaxf(top[0], top[1])) * to_logit);
+      decay[row] = fast_exp2(reference_[row] - reference);
+      reference_[row] = reference;
+      sum_[row] *= decay[row];
+    }
+    return true;
+  }
+
+  // Turns the scores in some of this thread's columns into weights.
+  template <int kBegin, int kEnd, int kColumns>
+  TS_DEVICE void weigh(Accumulator<kColumns>& scores, float to_logit) {
+    scores.for_each([&](float& score, int row, int column) {
+      if (column < kBegin || column >= kEnd) return;
+      score = fast_exp2(score * to_logit - reference_[row]);
+      sum_[row] += score;
+    });
+  }
+
+  // Keeps what follows behind all the exponentials. The assembler would otherwise hoist a wait for the tensor
+  // cores above them, and only a branch on their sum, which is never taken, stops it.
+  TS_DEVICE void settle() const {
+    if (sum_[0] + sum_[1] < 0) __trap();
+  }
+
+  // `sink` is a base-2 logit, or -infinity.
+  TS_DEVICE Row finish(int row, float sink) const {
+    const float reference = fmaxf(reference_[row], sink);
+    const float decay = fast_exp2(reference_[row] - reference);
+    const float sum = lane_sum<4>(sum_[row]) * decay + fast_exp2(sink - reference);
+    return {sum == 0 ? 0 : __fdividef(decay, sum), (reference + __log2f(sum)) * kLn2};
+  }
+
+ private:
+  static constexpr float kSlack = 8;  // weights up to 256 are far from float16's limit
+  static constexpr float kLowest = -3e38F;  // finite, so that a hidden score less the reference is no NaN
+
+  // The largest of a row's scores, or 0 if that is larger. Positive floats order as integers do, and Hopper has
+  // a three-way maximum for those.
+  template <int kColumns>
+  TS_DEVICE static float ceiling(Accumulator<kColumns>& scores, int row) {
+    int top[2] = {0, 0};
+#pragma unroll
+    for (int pair = 0; pair < scores.kOwnColumns / 2; ++pair) {
+      top[pair % 2] = __vimax3_s32(top[pair % 2], __float_as_int(scores(row, 2 * pair)),
+                                   __float_as_int(scores(row, 2 * pair + 1)));
+    }
+    return __int_as_float(max(top[0], top[1]));
+  }
+
+  float reference_[2] = {kLowest, kLowest};
+  float sum_[2] = {0, 0};  // over this thread's columns
+};
+
+}  // namespace tilesieve

@@ -1,0 +1,101 @@
+// Hopper's barriers, and the producer-consumer ring made of them.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "common/warp.cuh"
+
+namespace tilesieve {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
+
+// True in one lane of a converged warp, always the same one.
+TS_DEVICE bool elected() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen != 0;
+}
+
+// Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
+TS_DEVICE void fence_for_async_readers() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+// One of the block's sixteen hardware barriers; 0 belongs to __syncthreads.
+template <int kThreads>
+struct NamedBarrier {
+  int id;
+
+  TS_DEVICE void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
+  TS_DEVICE void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
+};
+
+// An mbarrier in shared memory.
+class Barrier {
+ public:
+  TS_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
+  TS_DEVICE uint64_t* address() { return &state_; }
+
+  TS_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+
+  // One arrival for what all lanes did before.
+  TS_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (elected()) arrive();
+  }
+
+  TS_DEVICE void arrive_expecting(uint32_t bytes) {
+    using namespace cuda::ptx;
+    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);
+  }
+
+  // Waits until the barrier has completed for the time numbered `round`, from 0. Round -1 passes at once.
+  TS_DEVICE void wait(uint32_t round, [[maybe_unused]] const char* name) {
+#ifdef TILESIEVE_DEBUG
+    constexpr uint64_t kPatienceNanoseconds = 1'000'000'000;
+    const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + kPatienceNanoseconds;
+#endif
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, round % 2)) {
+#ifdef TILESIEVE_DEBUG
+      if (cuda::ptx::get_sreg_globaltimer() > deadline) __assertfail(name, __FILE__, __LINE__, "a stuck wait", 1);
+#endif
+    }
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Hands kStages buffers from one producer to some consumer warps and back. Both sides number the loads from 0.
+template <int kStages>
+class Ring {
+ public:
+  TS_DEVICE static uint32_t stage(uint32_t load) { return load % kStages; }
+
+  TS_DEVICE void init(int consumer_warps) {
+    for (int i = 0; i < kStages; ++i) {
+      full_[i].init(1);
+      empty_[i].init(consumer_warps);
+    }
+  }
+
+  // The producer waits for the stage to be free, fills it, and arrives on the barrier returned.
+  TS_DEVICE Barrier& acquire(uint32_t load, const char* name) {
+    empty_[stage(load)].wait(load / kStages - 1, name);
+    return full_[stage(load)];
+  }
+
+  TS_DEVICE void wait(uint32_t load, const char* name) { full_[stage(load)].wait(load / kStages, name); }
+  TS_DEVICE void release(uint32_t load) { empty_[stage(load)].arrive_as_warp(); }
+
+ private:
+  Barrier full_[kStages];
+  Barrier empty_[kStages];
+};
+
+// Ends a block's prologue, in which one thread has initialised the barriers.
+TS_DEVICE void publish_barriers() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  __syncthreads();
+}
+
+}  // namespace tilesieve

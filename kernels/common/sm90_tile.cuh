@@ -1,0 +1,109 @@
+// Matrices of 16-bit elements in shared memory and in registers, and the moves between the two.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+
+#include "common/numbers.cuh"
+#include "common/warp.cuh"
+
+namespace tilesieve {
+
+inline constexpr int kWarpRows = 16;
+inline constexpr int kWarpgroupRows = 64;
+
+// Slabs of 64 columns under the 128-byte swizzle: what TMA writes and wgmma reads.
+template <int kRowCount, int kColumnCount>
+struct alignas(1024) SharedTile {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kChunkColumns = 8;
+  static constexpr int kSlabChunks = 8;
+  static constexpr int kSlabColumns = kSlabChunks * kChunkColumns;
+  static constexpr int kSlabs = kColumns / kSlabColumns;
+  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0, "a tile is made of whole swizzle patterns");
+
+  cute::uint128_t slabs[kSlabs][kRows][kSlabChunks];
+
+  // The 16 bytes that start at a column.
+  TS_DEVICE cute::uint128_t& chunk(uint32_t row, uint32_t column) {
+    return slabs[column / kSlabColumns][row][(column / kChunkColumns ^ row) % kSlabChunks];
+  }
+
+  TS_DEVICE void zero_row(int row) {
+    for (auto& slab : slabs) {
+      for (auto& chunk : slab[row]) reinterpret_cast<uint4&>(chunk) = {};
+    }
+  }
+};
+
+// A thread's share of its warp's 16 rows: rows lane / 4 and 8 below, and of every eight columns the pair at
+// 2 * (lane % 4). It calls them rows 0 and 1, and numbers its columns from 0.
+template <int kColumnCount>
+struct Accumulator {
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kOwnColumns = kColumns / 4;
+
+  alignas(16) float values[2 * kOwnColumns];
+
+  TS_DEVICE static int row_in_warp(int row) { return lane_index() / 4 + 8 * row; }
+  TS_DEVICE static int first_column() { return 2 * (lane_index() % 4); }
+  // Counted from first_column().
+  TS_DEVICE static constexpr int column_offset(int column) { return column / 2 * 8 + column % 2; }
+
+  TS_DEVICE float& operator()(int row, int column) { return values[column / 2 * 4 + row * 2 + column % 2]; }
+
+  // Calls visit(value, row, column).
+  template <class Visit>
+  TS_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnColumns; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+};
+
+// The same share in 16 bits, which is also how wgmma takes a left operand from registers.
+template <class Element, int kColumns>
+struct Fragment {
+  static constexpr int kBlocks = kColumns / 16;
+
+  uint32_t blocks[kBlocks][4];
+
+  TS_DEVICE void pack(const Accumulator<kColumns>& source) {
+#pragma unroll
+    for (int i = 0; i < kBlocks * 4; ++i) {
+      blocks[i / 4][i % 4] = pack_pair<Element>(source.values[2 * i], source.values[2 * i + 1]);
+    }
+  }
+
+  template <class Tile>
+  TS_DEVICE void load(Tile& tile, int first_row) {
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      auto& [a, b, c, d] = blocks[i];
+      cute::SM75_U32x4_LDSM_N::copy(tile.chunk(first_row + lane_index() % 16, i * 16 + lane_index() / 16 * 8), a,
+                                    b, c, d);
+    }
+  }
+
+  TS_DEVICE void store(SharedTile<kWarpRows, kColumns>& tile) const {
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const auto& [a, b, c, d] = blocks[i];
+      cute::SM90_U32x4_STSM_N::copy(a, b, c, d, tile.chunk(lane_index() % 16, i * 16 + lane_index() / 16 * 8));
+    }
+  }
+
+  // Our columns become the tile's rows from `first_row`, and our 16 rows its columns from `first_column`.
+  template <class Tile>
+  TS_DEVICE void store_transposed(Tile& tile, int first_row, int first_column) const {
+    auto* chunk = &tile.chunk(first_row + lane_index() / 16 * 8 + lane_index() % 8,
+                              first_column + lane_index() / 8 % 2 * 8);
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const auto& [a, b, c, d] = blocks[i];
+      cute::SM90_U16x8_STSM_T::copy(a, b, c, d, chunk[i * 16 * Tile::kSlabChunks]);
+    }
+  }
+};
+
+}  // namespace tilesieve

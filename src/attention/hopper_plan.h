@@ -1,0 +1,23 @@
+// What a call decides before it launches: the kernel, the order of the work, and the scores' scale.
+#pragma once
+
+#include "attention/problem.h"
+#include "attention/variants.h"
+
+namespace tilesieve::attention::hopper {
+
+// The two facts about a GPU that shape a schedule.
+struct Capacity {
+  int sm_count;
+  int l2_bytes;
+};
+
+struct Plan {
+  MainVariant variant;
+  ScoreScale scores;
+  Schedule schedule;
+};
+
+Plan make_plan(const Problem& problem, Direction direction, Capacity capacity);
+
+}  // namespace tilesieve::attention::hopper

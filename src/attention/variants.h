@@ -1,0 +1,56 @@
+// The compile-time variants of attention's GPU kernels.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+#include "attention/problem.h"
+#include "attention/sm90_params.h"
+#include "runtime/kernel.h"
+
+namespace tilesieve::attention {
+
+enum class Direction : std::uint8_t { kForward, kBackward };
+
+struct TileShape {
+  int queries;
+  int keys;
+};
+
+std::string tuning();
+
+// The forward or the backward kernel.
+struct MainVariant {
+  Direction direction;
+  ElementType element;
+  int head_size;
+  MaskKind mask;
+  ScoreForm score_form;
+  std::string tune = tuning();
+
+  auto operator<=>(const MainVariant&) const = default;
+
+  TileShape tile() const;
+  unsigned threads() const;
+  runtime::KernelSpec spec() const;
+};
+
+// One of the memory-bound kernels around the main ones. What it does not depend on keeps its default.
+struct PassVariant {
+  enum class Pass : std::uint8_t { kDelta, kDq, kDkv, kDsink, kGather, kKeyless };
+
+  Pass pass;
+  std::optional<ElementType> element = std::nullopt;
+  int head_size = 0;
+  int query_tile = 0;
+
+  auto operator<=>(const PassVariant&) const = default;
+
+  runtime::KernelSpec spec() const;
+};
+
+// Every kernel that attention may launch on this architecture.
+std::vector<runtime::KernelSpec> kernel_specs(int compute_capability);
+
+}  // namespace tilesieve::attention
