@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -199,6 +200,12 @@ def test_a_second_derivative_raises(device):
     (d_q,) = torch.autograd.grad(out, data.q, data.d_out, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         d_q.sum().backward()
+
+
+def test_forward_mode_raises_instead_of_dropping_the_tangent(device):
+    data = Data(device, 20)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        tilesieve.attention(forward_ad.make_dual(data.q, data.d_out), data.k, data.v)
 
 
 def test_both_passes_from_fresh_threads(device):

@@ -113,7 +113,9 @@ def attention(
     if sink is not None and sink.is_floating_point():
         sink = sink.to(_wide_dtype(q))
 
-    results: tuple[Tensor, Tensor] = _forward_operator(q, k, v, sink, *mask_arguments, causal, scale, softcap)
+    # The operator would only call back into _Attention, so an eager call starts there.
+    call = _forward_operator if torch.compiler.is_compiling() else _Attention.apply
+    results: tuple[Tensor, Tensor] = call(q, k, v, sink, *mask_arguments, causal, scale, softcap)
     return results if return_lse else results[0]
 
 
@@ -127,9 +129,8 @@ def _wide_dtype(q: Tensor) -> torch.dtype:
 
 def _empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     batch, queries, heads, _ = q.shape
-    return q.new_empty(batch, queries, heads, v.shape[3]), q.new_empty(
-        batch, heads, queries, dtype=_wide_dtype(q)
-    )
+    out = q.new_empty(batch, queries, heads, v.shape[3])
+    return out, q.new_empty(batch, heads, queries, dtype=_wide_dtype(q))
 
 
 def _empty_gradients(lse: Tensor, sink_gradient: bool, q: Tensor, k: Tensor, v: Tensor) -> _Gradients:
@@ -178,28 +179,43 @@ def _fake_backward(
     return _empty_gradients(lse, sink_gradient, *inputs[:3])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[:_TENSOR_INPUTS])
-    ctx.options = inputs[_TENSOR_INPUTS:]
+# torch.library.register_autograd would do for these two, at several times the host time.
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            results: tuple[Tensor, Tensor] = _forward_operator(*inputs)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results, *inputs[:_TENSOR_INPUTS])
+        ctx.options = inputs[_TENSOR_INPUTS:]
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        if d_out is None:
+            d_out = out.new_zeros(()).expand_as(out)
+        _, _, _, sink_gradient, *others = ctx.needs_input_grad
+        gradients = _AttentionGradients.apply(out, lse, d_out, d_lse, sink_gradient, *tensors, *ctx.options)
+        return *gradients, *[None] * len(others)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    if d_out is None:
-        d_out = out.new_zeros(()).expand_as(out)
-    _, _, _, sink_gradient, *others = ctx.needs_input_grad
-    gradients = _backward_operator(out, lse, d_out, d_lse, sink_gradient, *tensors, *ctx.options)
-    return *gradients, *(None for _ in others)
+class _AttentionGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, *arguments: Any) -> _Gradients:
+        with torch._C._AutoDispatchBelowAutograd():
+            gradients: _Gradients = _backward_operator(*arguments)
+        return gradients
 
-
-def _refuse_second_derivative(*_: object) -> NoReturn:
-    raise NotImplementedError("tilesieve.attention has no second derivative")
+    @staticmethod
+    def backward(_ctx: Any, *_: object) -> NoReturn:
+        raise NotImplementedError("tilesieve.attention has no second derivative")
 
 
 _operators.impl("attention", _forward, "CompositeExplicitAutograd")
-_operators.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+_operators.impl("attention", _Attention.apply, "Autograd")
 torch.library.register_fake(_forward_operator, _fake_forward, lib=_operators)
+
+_operators.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+_operators.impl("attention_backward", _AttentionGradients.apply, "Autograd")
 torch.library.register_fake(_backward_operator, _fake_backward, lib=_operators)
-torch.library.register_autograd(_forward_operator, _differentiate, setup_context=_save, lib=_operators)
-torch.library.register_autograd(_backward_operator, _refuse_second_derivative, lib=_operators)
