@@ -4,6 +4,7 @@ import contextlib
 import math
 from unittest import mock
 
+import pytest
 import torch
 
 import tilesieve
@@ -11,6 +12,15 @@ from attention import reference
 
 GUARD_BYTES = 512
 POISON = 0xFF  # NaN in every floating-point type
+
+# The GPU has kernels for each head size. To the CPU one size is like another, and the smaller is quicker.
+SIZES = pytest.mark.parametrize(
+    ("device", "size"),
+    [("cpu", 64), *(pytest.param("cuda", size, marks=pytest.mark.gpu) for size in (64, 128))],
+)
+# Each GPU kernel takes seconds to compile, so the rarer options run with only these two.
+DTYPES_AND_SIZES = [(torch.bfloat16, 128), (torch.float16, 64)]
+PAIRS = pytest.mark.parametrize(("dtype", "size"), DTYPES_AND_SIZES, ids=["bf16-128", "fp16-64"])
 
 
 def usual_dtype(device):

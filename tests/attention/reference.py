@@ -4,6 +4,7 @@ Tensors are [batch, tokens, heads, size]. `visible` is None, or bool [batch or 1
 Results travel as a dict with some of the keys out, lse, d_q, d_k, d_v and d_sink.
 """
 
+import functools
 import math
 
 import torch
@@ -18,7 +19,7 @@ def attention(q, k, v, visible=None, *, scale=None, sink=None, softcap=None, dty
     """(out, lse), both differentiable, with every intermediate rounded to `dtype`."""
     scores = masked_scores(q.to(dtype), k.to(dtype), visible, scale, softcap)
     probabilities, lse = softmax(scores, sink)
-    return (probabilities @ heads_first(v.to(dtype), q.shape[2])).transpose(1, 2), lse
+    return _matmul(probabilities, heads_first(v.to(dtype), q.shape[2])).transpose(1, 2), lse
 
 
 def differentiate(function, q, k, v, *, sink=None, d_out=None, d_lse=None):
@@ -53,39 +54,54 @@ def check(results, q, k, v, visible=None, *, scale=None, sink=None, softcap=None
     A row may err twice as much as plain PyTorch does in q's dtype. PyTorch is sometimes lucky in a row, so
     it may also err as much as rounding explains: see `_rounding_floors`.
     """
+    problem = {"scale": scale, "softcap": softcap, "sink": sink, "d_out": d_out, "d_lse": d_lse}
+    parts = list(_by_kv_head(q, k, v, visible, **problem))
+    exact_parts = [evaluate(**part, dtype=torch.float64) for part in parts]
+    with torch.no_grad():
+        floors = _joined(
+            [_rounding_floors(exact, **part) for exact, part in zip(exact_parts, parts, strict=True)]
+        )
+    exact = _joined(exact_parts)
+
+    @functools.cache
+    def plain():
+        return _joined([evaluate(**part, dtype=q.dtype) for part in parts])
+
+    faults = []
+    for name, result in results.items():
+        actual = _as_rows(name, result.detach().double())
+        assert actual.shape == exact[name].shape, f"{name} has the wrong shape, {tuple(result.shape)}"
+        allowed = floors[name].norm(dim=-1)
+        # Our LSE is wide, so PyTorch's is no yardstick for it.
+        if name != "lse" and (_distance(actual, exact[name]) > allowed).any():
+            allowed = allowed.maximum(2 * _distance(plain()[name], exact[name]).nan_to_num(0, 0))
+        faults += _describe_faults(name, actual, exact[name], allowed)
+    assert not faults, "\n".join(["attention differs from float64:", *faults])
+
+
+def _by_kv_head(q, k, v, visible, *, sink, d_out, d_lse, **options):
+    """The arguments of `evaluate` for one KV head at a time, which bounds its memory."""
     heads, group = q.shape[2], q.shape[2] // k.shape[2]
-    parts = []
-    for kv_head in range(k.shape[2]):  # One at a time, to bound the memory.
+    for kv_head in range(k.shape[2]):
         own = slice(kv_head * group, (kv_head + 1) * group)
-        inputs = q[:, :, own], k[:, :, kv_head, None], v[:, :, kv_head, None]
         own_visible = visible
         if visible is not None and visible.shape[1] > 1:
-            own_visible = visible[:, [h * visible.shape[1] // heads for h in range(heads)[own]]]
-        options = {
-            "scale": scale,
-            "softcap": softcap,
+            own_visible = visible[:, [head * visible.shape[1] // heads for head in range(heads)[own]]]
+        yield {
+            "q": q[:, :, own],
+            "k": k[:, :, kv_head, None],
+            "v": v[:, :, kv_head, None],
+            "visible": own_visible,
             "sink": None if sink is None else sink[own],
             "d_out": None if d_out is None else d_out[:, :, own],
             "d_lse": None if d_lse is None else d_lse[:, own],
+            **options,
         }
-        exact = evaluate(*inputs, own_visible, **options, dtype=torch.float64)
-        plain = evaluate(*inputs, own_visible, **options, dtype=q.dtype)
-        plain["lse"] = exact["lse"]  # Ours is wide, so a 16-bit one is no yardstick.
-        with torch.no_grad():
-            parts.append((exact, plain, _rounding_floors(exact, *inputs, own_visible, **options)))
 
-    faults = []
-    for name, actual in results.items():
-        exact, plain, floor = (
-            torch.cat([part[i][name] for part in parts], _HEAD_AXIS[name]) for i in range(3)
-        )
-        assert actual.shape == exact.shape, f"{name} is {tuple(actual.shape)}, not {tuple(exact.shape)}"
-        actual, exact, plain, floor = (
-            _as_rows(name, x.detach().double()) for x in (actual, exact, plain, floor)
-        )
-        allowed = torch.maximum(2 * _distance(plain, exact).nan_to_num(0, 0), floor.norm(dim=-1))
-        faults += _describe_faults(name, actual, exact, allowed)
-    assert not faults, "\n".join(["attention differs from float64:", *faults])
+
+def _joined(parts):
+    """The KV heads' results side by side, each as float64 rows."""
+    return {name: torch.cat([_as_rows(name, part[name].double()) for part in parts], 1) for name in parts[0]}
 
 
 def heads_first(x, heads):
@@ -96,7 +112,7 @@ def heads_first(x, heads):
 def masked_scores(q, k, visible, scale, softcap):
     """[batch, heads, queries, keys], with -inf where a pair is hidden."""
     heads = q.shape[2]
-    scores = heads_first(q, heads) @ heads_first(k, heads).mT * _scale(q, scale)
+    scores = _matmul(heads_first(q, heads), heads_first(k, heads).mT) * _scale(q, scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if visible is None:
@@ -116,6 +132,12 @@ def softmax(scores, sink):
     return probabilities, logits.logsumexp(dim=-1).masked_fill(empty[..., 0], -math.inf)
 
 
+def _matmul(a, b):
+    """Sums in float32 at least and rounds once, as `@` does; but most CPUs are very slow at 16-bit `@`."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide) @ b.to(wide)).to(a.dtype)
+
+
 def _scale(q, scale):
     return q.shape[-1] ** -0.5 if scale is None else scale
 
@@ -133,7 +155,7 @@ def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_
     """
     narrow = torch.finfo(q.dtype)
     unit = narrow.eps / 2
-    wide_unit = min(unit, torch.finfo(torch.float32).eps / 2)
+    wide_unit = 2.0**-22 if narrow.bits == 16 else unit  # tensor cores truncate their float32 sums
     underflow = max(narrow.smallest_normal * unit, 1e-27)
     margin = 1.5
 
@@ -191,9 +213,6 @@ def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_
 
 def _lengths(x):
     return x.norm(dim=-1, keepdim=True)
-
-
-_HEAD_AXIS = {"out": 2, "lse": 1, "d_q": 2, "d_k": 2, "d_v": 2, "d_sink": 0}
 
 
 def _as_rows(name, x):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilesieve
-from attention.harness import Data
+from attention.harness import SIZES, Data
 
 
 def inside_nan(x, shape, view):
@@ -41,7 +41,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_operand_in_one_layout(device, layout, size):
     data = Data(device, 150, 200, batch=2, heads=4, kv_heads=2, size=size)

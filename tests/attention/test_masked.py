@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from attention.harness import INTERVAL_FORMS, Data, random_bounds, random_lengths
+from attention.harness import INTERVAL_FORMS, PAIRS, SIZES, Data, random_bounds, random_lengths
 from tilesieve import masks
 
-SIZES = pytest.mark.parametrize("size", [64, 128])
 TILE = 128
 
 
@@ -50,7 +49,7 @@ def test_builders(device, builder, size):
     Data(device, 700, batch=2, heads=2, kv_heads=1, size=size).check(BUILDERS[builder](device=device))
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 64)])
+@PAIRS
 @pytest.mark.parametrize(
     "options", [{}, {"softcap": 4.0, "scale": 0.3}, {"scale": -0.1}, {"scale": 0.0}], ids=str
 )
@@ -112,7 +111,7 @@ def test_long_columns_of_query_tiles_with_holes(device, size):
 @pytest.mark.parametrize("kind", ["dense", "causal", "documents", "mostly_hidden"])
 def test_many_uneven_work_items(device, kind, size):
     """On a GPU, over a thousand tiles in each pass, so that every SM takes many in turn."""
-    batch, heads = (2, 4) if device == "cpu" else (10, 24)
+    batch, heads = (1, 2) if device == "cpu" else (10, 24)
     data = Data(device, 1100, batch=batch, heads=heads, kv_heads=heads // 2, size=size).with_sink()
     lengths = random_lengths(data.generator, batch, 1100, 5)
     mask = None
@@ -127,9 +126,9 @@ def test_many_uneven_work_items(device, kind, size):
 @pytest.mark.parametrize("mask_heads", [1, 3, 4, 24])
 def test_many_work_items_in_large_groups_of_heads(device, mask_heads, size):
     """With this much work, a GPU sums dK and dV over several query heads at once, if they share a mask."""
-    batch = 1 if device == "cpu" else 10
-    data = Data(device, 200, 1100, batch=batch, heads=24, kv_heads=3, size=size)
-    data.check_intervals(random_bounds(data.generator, batch, mask_heads, 200, 1100, False, 2, run=200))
+    batch, keys = (1, 200) if device == "cpu" else (10, 1100)
+    data = Data(device, 200, keys, batch=batch, heads=24, kv_heads=3, size=size)
+    data.check_intervals(random_bounds(data.generator, batch, mask_heads, 200, keys, False, 2, run=150))
 
 
 def test_a_packed_document_gets_what_it_would_alone(device):

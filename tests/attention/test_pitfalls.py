@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention import reference
-from attention.harness import Data, attention_with
+from attention.harness import PAIRS, Data, attention_with
 from tilesieve import masks
 
 
@@ -52,7 +52,7 @@ def test_nan_in_unused_cache_slots_has_no_effect(device):
     check_unseen_keys_have_no_effect(Data(device, 1, 128, batch=4, heads=8, size=64), mask, keep)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 64)])
+@PAIRS
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.parametrize("causal", [False, True])
 def test_nan_in_padded_keys_has_no_effect(device, causal, softcap, dtype, size):

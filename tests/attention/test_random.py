@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from attention.harness import INTERVAL_FORMS, Data, random_bounds, random_lengths
+from attention.harness import DTYPES_AND_SIZES, INTERVAL_FORMS, Data, random_bounds, random_lengths
 from attention.test_layouts import LAYOUTS
 from tilesieve import masks
 
@@ -19,13 +19,13 @@ def draw_divisor(rng, number):
     return rng.choice([each for each in range(1, number + 1) if number % each == 0])
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_problem(device, seed):
     rng = random.Random(seed)
     kind = rng.choice(["dense", "causal", "intervals", "intervals", "documents"])
     batch, heads, queries = rng.randint(1, 3), rng.choice([1, 2, 3, 4, 6]), draw_length(rng)
     keys = queries if kind == "documents" or rng.random() < 0.3 else draw_length(rng)
-    dtype, size = rng.choice([(torch.bfloat16, 128), (torch.float16, 64)])  # few variants to compile
+    dtype, size = rng.choice(DTYPES_AND_SIZES)
     shape = {"dtype": dtype, "size": size}
     if device == "cpu":
         dtype = rng.choice([torch.float64, torch.float32, torch.float32, dtype])

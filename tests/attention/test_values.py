@@ -7,15 +7,13 @@ import torch
 
 import tilesieve
 from attention import reference
-from attention.harness import Data, same
+from attention.harness import PAIRS, SIZES, Data, same
 
 HALVES = [pytest.param(torch.bfloat16, id="bf16"), pytest.param(torch.float16, id="fp16")]
-# Each kernel variant takes seconds to compile, so the rarer options run with only these two.
-PAIRS = [pytest.param(torch.bfloat16, 128, id="bf16-128"), pytest.param(torch.float16, 64, id="fp16-64")]
 
 
 @pytest.mark.parametrize("kind", ["dense", "causal", "documents"])
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_error_is_at_most_twice_plain_pytorchs(device, dtype, size, kind):
     data = Data(device, 450, batch=2, heads=2, size=size, dtype=dtype)
@@ -31,7 +29,7 @@ def test_16_bit_error_is_at_most_twice_plain_pytorchs(device, dtype, size, kind)
         assert (ours - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     "tokens", [1, 2, 17, 63, 64, 65, 79, 80, 81, 127, 128, 129, 191, 192, 193, 256, 384, 385]
@@ -40,7 +38,7 @@ def test_lengths_around_tile_edges(device, tokens, causal, size):
     Data(device, tokens, batch=2, heads=2, size=size).check(causal=causal)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys"),
@@ -50,21 +48,21 @@ def test_queries_and_keys_differ_in_number(device, queries, keys, causal, size):
     Data(device, queries, keys, batch=2, heads=2, size=size).check(causal=causal)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (7, 1), (8, 4)])
 def test_query_heads_share_kv_heads(device, heads, kv_heads, causal, size):
     Data(device, 200, 300, batch=2, heads=heads, kv_heads=kv_heads, size=size).check(causal=causal)
 
 
-@pytest.mark.parametrize(("dtype", "size"), PAIRS)
+@PAIRS
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("scale", [0.01, 1, 0.0, -0.2])
 def test_scale_of_any_sign(device, scale, causal, dtype, size):
     Data(device, 300, 200, heads=2, size=size, dtype=dtype).check(causal=causal, scale=scale)
 
 
-@pytest.mark.parametrize(("dtype", "size"), PAIRS)
+@PAIRS
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("softcap", "scale"), [(0.5, None), (5.0, 0.3), (50.0, 1.0), (3.0, -0.2), (3.0, 0.0)]
@@ -74,7 +72,7 @@ def test_softcap(device, softcap, scale, causal, dtype, size):
     data.check(causal=causal, scale=scale, softcap=softcap)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("sink_dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_sink_and_its_gradient_in_its_own_dtype(device, sink_dtype, size):
     Data(device, 300, 200, batch=3, heads=4, kv_heads=2, size=size).with_sink(sink_dtype).check(causal=True)
@@ -87,7 +85,7 @@ def test_sinks_far_from_the_scores(device):
     assert results["d_sink"][0] == 0
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@SIZES
 @pytest.mark.parametrize("through_out", [False, True])
 def test_gradient_through_the_lse(device, through_out, size):
     data = Data(device, 150, 260, batch=2, heads=2, kv_heads=1, size=size).with_sink().with_d_lse()
@@ -112,7 +110,7 @@ def test_two_halves_of_the_keys_merge_by_their_lse(device):
         assert error.max() < 16 * torch.finfo(data.dtype).eps, name
 
 
-@pytest.mark.parametrize(("dtype", "size"), PAIRS)
+@PAIRS
 @pytest.mark.parametrize("causal", [False, True])
 def test_scores_that_rise_or_fall_from_tile_to_tile(device, causal, dtype, size):
     """Each query has its own slope, so neighbours rescale at different tiles: some at all, some never."""
@@ -123,7 +121,7 @@ def test_scores_that_rise_or_fall_from_tile_to_tile(device, causal, dtype, size)
     data.check(causal=causal)
 
 
-@pytest.mark.parametrize(("dtype", "size"), PAIRS)
+@PAIRS
 @pytest.mark.parametrize("offset", [-300, 300])
 def test_all_scores_far_from_zero(device, offset, dtype, size):
     """The keys overhang a tile, whose padding has scores of 0 and so would win or overflow."""
