@@ -50,6 +50,12 @@ class Case:
         q, k, v = (draw(n).requires_grad_() for n in (self.heads, self.kv_heads, self.kv_heads))
         return Inputs(q, k, v, draw(self.heads))
 
+    def shape(self) -> dict[str, int | str]:
+        """Describe the problem for the result file."""
+        fields = ("mask", "batch", "tokens", "heads", "kv_heads", "head_size", "device")
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {**{name: getattr(self, name) for name in fields}, "dtype": dtype}
+
     def flops(self, pattern: Pattern) -> dict[str, int]:
         """Count visible pairs only: two matrix products forward and five backward."""
         product = 2 * self.head_size * self.batch * self.heads * pattern.visible_pairs()

@@ -1,0 +1,62 @@
+"""Compiles in parallel, into the disk caches, what a run would otherwise wait for one at a time."""
+
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from itertools import repeat
+from multiprocessing import get_context
+
+import torch
+
+from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
+from tilesieve.bench._attention.cases import Case, Inputs
+from tilesieve.bench._attention.contenders import PEERS
+from tilesieve.bench._machine import ARCHITECTURE
+
+
+def kernel_patterns(case: Case) -> list[str]:
+    """The names of our kernels that a GPU case launches."""
+    variant = f"bf16.d{case.head_size}"
+    passes = [f"attention_d*.{variant}*"]
+    if kind := {"full": "dense", "causal": "causal"}.get(case.mask):
+        return [f"attention_*.{variant}.{kind}", *passes]
+    return [f"attention_*.{variant}.intervals", *passes, "mask_bounds.intervals", "mask_schedule"]
+
+
+def _our_kernels(cases: Sequence[Case]) -> list[KernelSpec]:
+    patterns = {pattern for case in cases if case.device == "cuda" for pattern in kernel_patterns(case)}
+    specs = kernel_specs(ARCHITECTURE)
+    return [spec for spec in specs if any(fnmatchcase(spec.name, pattern) for pattern in patterns)]
+
+
+def distinct_flex_graphs(cases: Sequence[Case]) -> list[Case]:
+    """One case for each graph: masks that differ only in a tensor's contents compile alike."""
+    graphs = {
+        (case.pattern().visible.__code__, case.batch, case.tokens): case
+        for case in cases
+        if "flex" in case.peers
+    }
+    return list(graphs.values())
+
+
+def _run_flex_once(case: Case) -> None:
+    """Inductor compiles the backward pass, and caches the pair, only once that pass has run."""
+    # All the workers share the GPU's memory, so one buffer stands for every input.
+    shape = (case.batch, case.heads, case.tokens, case.head_size)
+    zeros = torch.zeros(shape, dtype=case.dtype, device=case.device).transpose(1, 2)
+    flex = PEERS["flex"](case.pattern(), Inputs(zeros, zeros, zeros, zeros))
+    flex.backward(flex.forward())
+
+
+def compile_ahead(cases: Sequence[Case], *, flex: bool) -> None:
+    """Returns once every worker has exited, so that none can disturb the timing."""
+    cores = len(os.sched_getaffinity(0))
+    with ProcessPoolExecutor(cores, get_context("spawn")) as processes, ThreadPoolExecutor(cores) as threads:
+        graphs = distinct_flex_graphs(cases) if flex else []
+        jobs = {case.name: processes.submit(_run_flex_once, case) for case in graphs}
+        list(threads.map(compile_kernel, _our_kernels(cases), repeat(ARCHITECTURE)))
+    for name, job in jobs.items():
+        if error := job.exception():  # the run compiles it again, and records a second failure
+            print(f"flex did not compile ahead for {name}: {error!r:.200}", file=sys.stderr)

@@ -1,0 +1,99 @@
+"""Tilesieve and its peers behind one interface."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+import tilesieve
+from tilesieve.bench._attention.cases import Inputs
+from tilesieve.bench._attention.flex import compiled_flex_attention
+from tilesieve.bench._attention.patterns import Pattern
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Contender(NamedTuple):
+    """An attention function over [batch, tokens, heads, size], and the tensors that it is given."""
+
+    attend: Attend
+    inputs: Inputs
+
+    def forward(self) -> Tensor:
+        """Run the forward pass as training does, keeping what the backward pass needs."""
+        return self.attend(*self.inputs[:3])
+
+    def backward(self, out: Tensor) -> tuple[Tensor, ...]:
+        """Return dQ, dK and dV; this may be repeated on one output."""
+        return torch.autograd.grad(out, self.inputs[:3], self.inputs.d_out, retain_graph=True)
+
+
+def attend_with_lse(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Run Tilesieve, preparing the mask afresh as if it changed with every call."""
+    if pattern.bounds is None:
+        return tilesieve.attention(q, k, v, causal=pattern.causal, return_lse=True)
+    mask = tilesieve.masks.intervals(pattern.bounds, causal=pattern.causal)
+    return tilesieve.attention(q, k, v, mask, return_lse=True)
+
+
+def ours(pattern: Pattern, inputs: Inputs) -> Contender:
+    """Set Tilesieve up; unlike the peers, it does all its work on the mask inside the call."""
+    return Contender(lambda q, k, v: attend_with_lse(pattern, q, k, v)[0], inputs)
+
+
+def _heads_first(attend: Attend, inputs: Inputs) -> Contender:
+    """Adapt a peer that takes [batch, heads, tokens, size], giving it that order in memory too."""
+
+    def attend_heads_last(*tensors: Tensor) -> Tensor:
+        return attend(*(tensor.transpose(1, 2) for tensor in tensors)).transpose(1, 2)
+
+    q, k, v, d_out = (x.detach().transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
+    copies = Inputs(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), d_out)
+    return Contender(attend_heads_last, copies)
+
+
+def _cudnn(pattern: Pattern, inputs: Inputs) -> Contender:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return scaled_dot_product_attention(q, k, v, is_causal=pattern.causal)
+
+    return _heads_first(attend, inputs)
+
+
+def _sdpa(pattern: Pattern, inputs: Inputs) -> Contender:
+    index = torch.arange(pattern.tokens, device=inputs.q.device)
+    # Given booleans, PyTorch would make this bias itself, inside every timed call.
+    bias = torch.where(pattern.visible(index[:, None], index), 0, -torch.inf).to(inputs.q.dtype)
+    return _heads_first(lambda q, k, v: scaled_dot_product_attention(q, k, v, bias), inputs)
+
+
+def _flex(pattern: Pattern, inputs: Inputs) -> Contender:
+    return _heads_first(compiled_flex_attention(pattern, inputs.q.device), inputs)
+
+
+def _varlen(pattern: Pattern, inputs: Inputs) -> Contender:
+    lengths = torch.tensor(pattern.offsets).diff().repeat(len(inputs.q))
+    longest = int(lengths.max())
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(inputs.q.device, torch.int32)
+    options: dict[str, Any] = {}
+    if pattern.causal:
+        options = {"window_size": (-1, 0)} if torch.__version__ >= "2.11" else {"is_causal": True}
+
+    def attend(*tensors: Tensor) -> Tensor:
+        q, k, v = (tensor.flatten(0, 1) for tensor in tensors)
+        out = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
+        return cast(Tensor, out).view(inputs.q.shape)
+
+    return Contender(attend, inputs)
+
+
+PEERS: dict[str, Callable[[Pattern, Inputs], Contender]] = {
+    "cudnn": _cudnn,
+    "varlen": _varlen,
+    "sdpa": _sdpa,
+    "flex": _flex,
+}

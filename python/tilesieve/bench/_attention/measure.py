@@ -1,0 +1,84 @@
+"""Check and time one case."""
+
+import textwrap
+from collections.abc import Collection
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tilesieve.bench._attention.cases import Case
+from tilesieve.bench._attention.check import (
+    TOLERANCES,
+    Outputs,
+    errors_against_float64,
+    worst_row_error,
+)
+from tilesieve.bench._attention.contenders import PEERS, Contender, attend_with_lse, ours
+from tilesieve.bench._attention.patterns import Pattern
+from tilesieve.bench._results import OURS, Memory, Row
+from tilesieve.bench._timing import time_in_turn
+
+
+def _check(contender: Contender, pattern: Pattern) -> dict[str, float]:
+    out, lse = attend_with_lse(pattern, *contender.inputs[:3])
+    outputs = Outputs(out, lse.mT[..., None], *contender.backward(out))
+    return errors_against_float64(contender.inputs, outputs, pattern.visible)
+
+
+def _memory(contender: Contender) -> Memory:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = contender.forward()
+    results = (out, *contender.backward(out))
+    added = torch.cuda.max_memory_allocated() - before
+    return Memory(
+        peak=added + sum(tensor.nbytes for tensor in contender.inputs),
+        scratch=added - sum(tensor.nbytes for tensor in results),
+    )
+
+
+def _warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
+    """Run both passes once, and make sure that the peer computes what we compute."""
+    out = peer.forward()
+    peer.backward(out)
+    if expected is not None:
+        difference = worst_row_error(out.detach().float(), expected.detach().float())
+        if difference > 2 * TOLERANCES[out.dtype]:
+            raise ArithmeticError(f"its output differs from Tilesieve's by {difference:.1e}")
+    return out
+
+
+def measure(case: Case, peers: Collection[str]) -> Row:
+    """Time Tilesieve beside those of the case's peers that `peers` names."""
+    pattern, inputs = case.pattern(), case.inputs()
+    contenders = {OURS: ours(pattern, inputs)}
+    errors = _check(contenders[OURS], pattern)
+    correct = max(errors.values()) <= TOLERANCES[case.dtype]
+    memory = _memory(contenders[OURS]) if case.device == "cuda" else None
+
+    outs = {OURS: contenders[OURS].forward()}
+    failures = {}
+    for name in (name for name in case.peers if name in peers):
+        try:
+            peer = PEERS[name](pattern, inputs)
+            outs[name] = _warm_up(peer, outs[OURS] if correct else None)
+            contenders[name] = peer
+        except Exception as error:  # whatever befalls a peer, the other figures are still wanted
+            failures[name] = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+
+    forward = time_in_turn({name: each.forward for name, each in contenders.items()}, case.device)
+    backward = time_in_turn(
+        {name: partial(each.backward, outs[name]) for name, each in contenders.items()}, case.device
+    )
+    return Row(
+        case=case.name,
+        group=case.group,
+        shape=case.shape(),
+        flops=case.flops(pattern),
+        timings={name: {"forward": forward[name], "backward": backward[name]} for name in outs},
+        failures=failures,
+        errors=errors,
+        correct=correct,
+        memory=memory,
+    )

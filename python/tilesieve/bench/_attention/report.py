@@ -1,0 +1,170 @@
+"""What the performance page, and the end of a run, say about attention."""
+
+from collections.abc import Sequence
+
+from tilesieve.bench._results import OURS, Row
+from tilesieve.bench._summary import (
+    is_loss,
+    label,
+    peers_timed,
+    ratio_text,
+    speedup,
+    speedup_cells,
+    table,
+    teraflops,
+    time_text,
+)
+
+METHOD = """\
+### Attention
+
+Unless its name says otherwise, a case has 32 heads of size 128 in bf16. `8k` is a batch of 4 with
+8192 tokens each, and `32k` is one sequence of 32768. FLOPs count visible pairs only: 4 x head size
+for each pair forward, and 2.5 times that backward.
+
+**Tilesieve's forward time includes preparing the mask** from bounds on the device, in every call.
+The backward pass reuses that mask. The peers' masks are built beforehand and are not timed.
+
+| Peer          | What runs                                                                       |
+| ------------- | ------------------------------------------------------------------------------- |
+| `cudnn`       | `scaled_dot_product_attention`, held to its cuDNN back end                      |
+| `flex`        | `flex_attention`, compiled for static shapes in the default mode                |
+| `varlen`      | `torch.nn.attention.varlen.varlen_attn`, on the masks that are only documents   |
+| `sdpa`        | `scaled_dot_product_attention` on the CPU, given the dense mask as a bias       |
+
+Each contender gets contiguous tensors in its own layout. With n tokens, the six documents take 31%,
+7%, 19%, 2%, 26% and 15% of n, and the masks are:
+
+| Mask                    | A query sees                                                          |
+| ----------------------- | --------------------------------------------------------------------- |
+| `full`                  | every key                                                             |
+| `causal`                | itself and every earlier key                                          |
+| `sliding_window`        | itself and the n/16 keys before it                                    |
+| `causal_document`       | its own document, causally                                            |
+| `short_documents`       | the same, in documents of 32 to 640 tokens                            |
+| `document`              | all of its own document                                               |
+| `shared_question`       | causally, its document's first quarter and its own quarter            |
+| `prefix_lm_document`    | its document's first third, and the rest of it causally               |
+| `global_sliding_window` | n/16 keys on each side and the first n/128; those see every key       |
+| `random_eviction`       | causally, the keys not yet evicted; each goes at a random later row   |
+
+`gqa-30001` is `causal_document` with 8 KV heads and 30001 tokens. The `memory` cases are
+`short_documents` with 4 heads. `cpu-4k` is `causal_document` with 16 heads of size 64 in fp32.
+
+The check recomputes the output, LSE, dQ, dK and dV in float64 for 258 tokens spread over every
+head. dK and dV start from Tilesieve's LSE and output, and dQ from its output. A row's error is
+relative to its length, or to the average row's if that is greater; the worst row may err by 2e-2 in
+bf16 and 1e-4 in fp32."""
+
+_PHASES = ("forward", "backward")
+_GROUPS = {
+    "dense": "Full and causal",
+    "sparse": "Sparse masks",
+    "d64": "Full and causal, head size 64",
+    "cpu": "Causal documents on the CPU",
+}
+_GQA_CASE, _GQA_YARDSTICK = "gqa-30001", "causal_document-32k"
+_MIB = 2**20
+
+
+def _peers(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(peer for row in rows for peer in peers_timed(row)))
+
+
+def _speedups(rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for group, title in _GROUPS.items():
+        members = [row for row in rows if row["group"] == group]
+        for peer in _peers(members):
+            timed = [row for row in members if peer in row["timings"]]
+            cells = [cell for phase in _PHASES for cell in speedup_cells(timed, peer, phase)]
+            lines.append([title, label(peer), str(len(timed)), *cells])
+    header = ["Cases", "Peer", "Count", "Forward", "Worst", "Backward", "Worst"]
+    caption = "Speed-ups, as the geometric mean over the cases and as the worst case:"
+    return [caption, table(header, lines)] if lines else []
+
+
+def _grouped_heads(rows: Sequence[Row]) -> list[str]:
+    by_case = {row["case"]: row for row in rows}
+    if _GQA_CASE not in by_case or _GQA_YARDSTICK not in by_case:
+        return []
+    forward, backward = (
+        teraflops(by_case[_GQA_CASE], OURS, phase) / teraflops(by_case[_GQA_YARDSTICK], OURS, phase)
+        for phase in _PHASES
+    )
+    return [
+        f"With 8 KV heads and 30001 tokens, causal documents run at {forward:.2f}x the TFLOP/s of\n"
+        f"`{_GQA_YARDSTICK}` forward, and {backward:.2f}x backward."
+    ]
+
+
+def _memory(rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for row in rows:
+        if row["group"] == "memory" and (memory := row["memory"]):
+            tokens, peak, scratch = int(row["shape"]["tokens"]), memory["peak"], memory["scratch"]
+            sizes = (peak / _MIB, scratch / _MIB, scratch / tokens)
+            lines.append([str(tokens), *(f"{size:.0f}" for size in sizes)])
+    header = ["Tokens", "Peak, MiB", "Scratch, MiB", "Scratch, bytes a token"]
+    caption = (
+        "Memory over a forward and a backward pass with 4 heads. Scratch is all but the inputs,\n"
+        "the output and their gradients; it includes the mask and the LSE:"
+    )
+    return [caption, table(header, lines)] if lines else []
+
+
+def summary(rows: Sequence[Row]) -> list[str]:
+    """Return paragraphs with the headline figures of whichever cases were run."""
+    return [*_speedups(rows), *_grouped_heads(rows), *_memory(rows)]
+
+
+def _losses(rows: Sequence[Row]) -> list[str]:
+    lines = [
+        [f"`{row['case']}`", phase, label(peer), f"{ratio:.2f}x"]
+        for row in rows
+        for peer in peers_timed(row)
+        for phase in _PHASES
+        if is_loss(ratio := speedup(row, peer, phase))
+    ]
+    header = ["Case", "Pass", "Peer", "Speed-up"]
+    return ["### Where Tilesieve is slower", table(header, lines)] if lines else []
+
+
+def _failures(rows: Sequence[Row]) -> list[str]:
+    lines = [
+        f"- {label(peer)} in `{row['case']}`: {reason}"
+        for row in rows
+        for peer, reason in row["failures"].items()
+    ]
+    return ["### Peers that failed", "\n".join(lines)] if lines else []
+
+
+def _times(rows: Sequence[Row], phase: str) -> list[str]:
+    lines = []
+    for row in rows:
+        ours = [f"`{row['case']}`", time_text(row, OURS, phase)]
+        beside = [
+            [label(peer), time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
+            for peer in peers_timed(row)
+        ]
+        for cells in beside or [["", "", ""]]:
+            lines.append([*ours, *cells])
+            ours = ["", ""]
+    header = ["Case", "Tilesieve, ms (TFLOP/s)", "Peer", "Peer, ms (TFLOP/s)", "Speed-up"]
+    return [f"### {phase.capitalize()} pass", table(header, lines)]
+
+
+def _accuracy(rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for dtype in dict.fromkeys(row["shape"]["dtype"] for row in rows):
+        errors = [row["errors"] for row in rows if row["shape"]["dtype"] == dtype]
+        worst = (max(each[name] for each in errors) for name in errors[0])
+        lines.append([str(dtype), *(f"{error:.1e}" for error in worst)])
+    header = ["Type", "Output", "LSE", "dQ", "dK", "dV"]
+    return ["### Worst row's error against float64", table(header, lines)]
+
+
+def details(rows: Sequence[Row]) -> list[str]:
+    """Return paragraphs with every figure, the bad news first."""
+    times = [paragraph for phase in _PHASES for paragraph in _times(rows, phase)]
+    return [*_losses(rows), *_failures(rows), *times, *_accuracy(rows)]

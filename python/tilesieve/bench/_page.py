@@ -1,0 +1,87 @@
+"""The performance page and its charts, as a pure function of the result files."""
+
+from pathlib import Path
+
+from tilesieve.bench._attention import report as attention
+from tilesieve.bench._chart import chart
+from tilesieve.bench._results import RESULTS_FOLDER, Results, load_complete
+from tilesieve.bench._summary import peers_timed
+
+_DOCS_FOLDER = Path("docs")
+_FAMILIES = {"attention": attention}
+
+_INTRODUCTION = """\
+<!-- Written by `tilesieve bench report` from benchmarks/results/. Do not edit. -->
+# Performance
+
+A speed-up is the peer's time over Tilesieve's, so anything below 1.00x is a loss. The
+[method](#method) and the [commands](#running-the-benchmark) follow the results."""
+
+_METHOD = """\
+## Method
+
+- Each time is a median of 5 to 50 calls on normally distributed data, after a warm-up. The result
+  files hold the quartiles too.
+- The contenders of a case take turns in one process, so a clock that sags under load slows all.
+- On a GPU, CUDA events time each call, the L2 cache is flushed before it, and the host runs ahead
+  of the GPU, so its own time is not counted. On the CPU, a wall clock times each call.
+- The backward pass is timed through `torch.autograd.grad`, for every contender.
+- Tilesieve's results are checked against float64 before they are timed, and a wrong one fails the
+  run. A peer that raises an error, or whose output differs from ours, is recorded as failed."""
+
+_COMMANDS = """\
+## Running the benchmark
+
+```sh
+tilesieve bench attention                      # beside the peers that need no compiling
+tilesieve bench attention --peers all          # beside FlexAttention too
+tilesieve bench attention --cases 'causal*-8k' full-32k --peers cudnn
+tilesieve bench report                         # rewrite this page and its charts
+```
+
+Run these at the top of the repository. Without a Hopper GPU only the CPU case runs.
+
+Rows are saved as they are measured, to `benchmarks/results/FAMILY-DEVICE.partial.json` or to the
+file that `--output` names. A run of every case beside every peer that finishes with no wrong result
+then renames the partial file to `FAMILY-DEVICE.json`. The report leaves partial files out."""
+
+
+def _section(stem: str, results: Results) -> tuple[list[str], dict[str, str]]:
+    """Return one run's paragraphs, and the charts that they show."""
+    family, machine, rows = results["family"], results["machine"], results["rows"]
+    if wrong := [row["case"] for row in rows if not row["correct"]]:
+        raise ValueError(f"{stem}.json has wrong results in {', '.join(wrong)}; run it again")
+
+    title = f"{family.capitalize()} on {machine['gpu'] or 'the CPU'}"
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    host = f"CPU: {machine['cpu']}, {machine['cpu_threads']} threads"
+    paragraphs = [f"## {title}", f"Measured on {machine['date']} with {versions}. {host}."]
+    charts = {}
+    if drawn := [row for row in rows if row["shape"]["device"] == "cuda" and peers_timed(row)]:
+        name = f"performance-{stem}.svg"
+        charts[name] = chart(title, drawn)
+        paragraphs.append(f"![TFLOP/s of Tilesieve and its peers in each case]({name})")
+    report = _FAMILIES[family]
+    return [*paragraphs, *report.summary(rows), *report.details(rows)], charts
+
+
+def render(results_folder: Path) -> dict[str, str]:
+    """Return the text of the page and of each chart, by file name."""
+    paragraphs, files = [_INTRODUCTION], {}
+    for stem, results in load_complete(results_folder).items():
+        section, charts = _section(stem, results)
+        paragraphs += section
+        files |= charts
+    paragraphs += [_METHOD, *(report.METHOD for report in _FAMILIES.values()), _COMMANDS]
+    return {"performance.md": "\n\n".join(paragraphs) + "\n", **files}
+
+
+def write_page() -> list[Path]:
+    """Rewrite the page and its charts under the current folder, and return their paths."""
+    if not RESULTS_FOLDER.is_dir():
+        raise FileNotFoundError(f"there is no {RESULTS_FOLDER} here; run this at the top of the repository")
+    files = {_DOCS_FOLDER / name: text for name, text in render(RESULTS_FOLDER).items()}
+    _DOCS_FOLDER.mkdir(exist_ok=True)
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
+    return list(files)

@@ -1,0 +1,92 @@
+"""The result file of one operator family on one machine."""
+
+import json
+import re
+from pathlib import Path
+from typing import TypedDict, cast
+
+RESULTS_FOLDER = Path("benchmarks/results")
+OURS = "tilesieve"
+_PARTIAL = ".partial.json"
+
+
+class Timing(TypedDict):
+    """Milliseconds a call."""
+
+    median: float
+    lower_quartile: float
+    upper_quartile: float
+    calls: int
+
+
+class Memory(TypedDict):
+    """Device bytes over one forward and backward pass."""
+
+    peak: int
+    scratch: int  # the peak less inputs, outputs and gradients
+
+
+class Row(TypedDict):
+    """What one case measured."""
+
+    case: str
+    group: str
+    shape: dict[str, int | str]
+    flops: dict[str, int]  # by phase
+    timings: dict[str, dict[str, Timing]]  # by contender, then phase
+    failures: dict[str, str]  # by peer: why it has no timing
+    errors: dict[str, float]  # by tensor, against float64
+    correct: bool
+    memory: Memory | None
+
+
+class Machine(TypedDict):
+    """Where the rows were measured, and with what."""
+
+    date: str
+    gpu: str | None
+    cpu: str
+    cpu_threads: int
+    versions: dict[str, str]
+
+
+class Results(TypedDict):
+    """The contents of a result file."""
+
+    family: str
+    machine: Machine
+    rows: list[Row]
+
+
+def _stem(results: Results) -> str:
+    name = f"{results['family']} {results['machine']['gpu'] or 'cpu'}"
+    return re.sub(r"\W+", "-", name.lower())
+
+
+def complete_path(results: Results) -> Path:
+    """Return the place of a finished run of every case beside every peer."""
+    return RESULTS_FOLDER / f"{_stem(results)}.json"
+
+
+def partial_path(results: Results) -> Path:
+    """Return the place of any other run, which the report leaves out."""
+    return RESULTS_FOLDER / f"{_stem(results)}{_PARTIAL}"
+
+
+def save(results: Results, path: Path) -> None:
+    """Write the file, and the folders above it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def _load(path: Path) -> Results:
+    try:
+        return cast(Results, json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+
+
+def load_complete(folder: Path) -> dict[str, Results]:
+    """Read the complete runs in a folder, by file stem."""
+    paths = [path for path in sorted(folder.glob("*.json")) if not path.name.endswith(_PARTIAL)]
+    return {path.stem: _load(path) for path in paths}

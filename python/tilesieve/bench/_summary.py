@@ -1,0 +1,67 @@
+"""Figures derived from result rows, and the tables that hold them."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from tilesieve.bench._results import OURS, Row
+
+_LABELS = {
+    OURS: "Tilesieve",
+    "cudnn": "cuDNN",
+    "flex": "FlexAttention",
+    "varlen": "varlen_attn",
+    "sdpa": "SDPA, dense mask",
+}
+
+
+def label(contender: str) -> str:
+    """Return the name under which readers know a contender."""
+    return _LABELS[contender]
+
+
+def peers_timed(row: Row) -> list[str]:
+    """List the peers that have timings in a row."""
+    return [name for name in row["timings"] if name != OURS]
+
+
+def milliseconds(row: Row, contender: str, phase: str) -> float:
+    """Return the median time of a call."""
+    return row["timings"][contender][phase]["median"]
+
+
+def teraflops(row: Row, contender: str, phase: str) -> float:
+    """Return the useful TFLOP/s."""
+    return row["flops"][phase] / milliseconds(row, contender, phase) / 1e9
+
+
+def speedup(row: Row, peer: str, phase: str) -> float:
+    """Return the peer's time over ours: below 1, we lose."""
+    return milliseconds(row, peer, phase) / milliseconds(row, OURS, phase)
+
+
+def is_loss(ratio: float) -> bool:
+    """Judge a ratio as it is printed, so that no 1.00x is called slower."""
+    return round(ratio, 2) < 1
+
+
+def ratio_text(ratio: float) -> str:
+    """Spell out a loss, so that nobody can miss it."""
+    return f"{ratio:.2f}x (slower)" if is_loss(ratio) else f"{ratio:.2f}x"
+
+
+def time_text(row: Row, contender: str, phase: str) -> str:
+    """Give milliseconds, then TFLOP/s in brackets."""
+    return f"{milliseconds(row, contender, phase):.3f} ({teraflops(row, contender, phase):.3g})"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Make a Markdown table that lines up in a terminal too."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def speedup_cells(rows: Sequence[Row], peer: str, phase: str) -> list[str]:
+    """Give the geometric mean of the rows' speed-ups, and the worst of them."""
+    ratios = [speedup(row, peer, phase) for row in rows]
+    return [ratio_text(geometric_mean(ratios)), ratio_text(min(ratios))]

@@ -1,0 +1,31 @@
+"""`tilesieve demo`: each operator family once, checked and timed."""
+
+import argparse
+from typing import Any
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "demo",
+        help="run each operator once, checked and timed",
+        description="Run each operator on the best device present. "
+        "Prints its time beside PyTorch's, and its error against float64.",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(_: argparse.Namespace) -> int:
+    from tilesieve.bench._attention.demo import demo as attention
+    from tilesieve.bench._machine import served_gpu
+
+    gpu = served_gpu()
+    if gpu:
+        print(f"Running on {gpu}. The first run compiles the kernels.", flush=True)
+    else:
+        print("Running on the CPU, since PyTorch sees no Hopper GPU.", flush=True)
+    status = 0
+    for family in (attention,):
+        line, correct = family("cuda" if gpu else "cpu")
+        print(line if correct else f"{line}: WRONG RESULT", flush=True)
+        status |= not correct
+    return status
