@@ -95,9 +95,8 @@ void Nvrtc::require_architecture(int compute_capability) const {
   check(api_->nvrtcGetNumSupportedArchs(&count));
   std::vector<int> known(count);
   check(api_->nvrtcGetSupportedArchs(known.data()));
-  require<std::runtime_error>(std::ranges::count(known, compute_capability) > 0, path_.string(), " is NVRTC ",
-                              version(), ", which does not know ", architecture_name(compute_capability),
-                              kAdvice);
+  require<Unsupported>(std::ranges::count(known, compute_capability) > 0, path_.string(), " is NVRTC ",
+                       version(), ", which does not know ", architecture_name(compute_capability), kAdvice);
 }
 
 // NVRTC opens its builtins by bare name, and a wheel's folder is not on the loader's path. A library that is

@@ -25,7 +25,8 @@ class Nvrtc {
   // "13.0"
   [[nodiscard]] std::string version() const;
 
-  // Throws std::runtime_error with the compiler's log if the source does not compile.
+  // Throws Unsupported for an architecture that this version does not know, and
+  // std::runtime_error with the compiler's log if the source does not compile.
   [[nodiscard]] Binary compile(const KernelSpec& spec, int compute_capability,
                                std::vector<std::string> options) const;
 

@@ -42,7 +42,10 @@ CASES = [
 
 @pytest.mark.parametrize(("spec", "architecture"), CASES)
 def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
-    compilation = compile_kernel(spec, architecture)
+    try:
+        compilation = compile_kernel(spec, architecture)
+    except NotImplementedError as older_nvrtc:
+        pytest.skip(str(older_nvrtc))
     assert compilation.cubin.startswith(b"\x7fELF")
     # `make gpu-check` has compute-sanitizer pick our kernels by the namespace in their symbols.
     assert re.search(rf"entry function '\w*tilesieve\w*' for '{architecture}'", compilation.log)
