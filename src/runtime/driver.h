@@ -11,8 +11,10 @@ namespace tilesieve::runtime {
 
 // cuda.h renames some functions (cuMemcpyDtoHAsync_v2), so names are expanded before they are quoted.
 #define TILESIEVE_QUOTE(name) #name
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a member
 #define TILESIEVE_DRIVER_FUNCTION(name) \
   decltype(::name)* name = library.function<decltype(::name)>(TILESIEVE_QUOTE(name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Driver {
   SharedLibrary library{"libcuda.so.1", "an NVIDIA driver for CUDA 12 or later"};

@@ -82,7 +82,7 @@ TEST_F(Gpu, LaunchesAsToldFromAThreadWithNoContext) {
                  .overlap_previous = true},
                 &stream, Params{42});
 
-  const auto& [cubin, context, config, attributes, first_word] = state().launches.at(0);
+  auto [cubin, context, config, attributes, first_word] = state().launches.at(0);
   EXPECT_THAT(cubin, HasSubstr("sm_90a"));
   EXPECT_EQ(context, device(kHopper).context);
   EXPECT_THAT((std::array{config.gridDimX, config.gridDimY, config.gridDimZ}), ElementsAre(4, 5, 6));
