@@ -1,0 +1,5 @@
+"""Drop-in modules for the packages that Tilesieve replaces."""
+
+from tilesieve.compat._install import install
+
+__all__ = ["install"]

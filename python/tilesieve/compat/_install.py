@@ -1,0 +1,103 @@
+"""Makes the import names and version metadata of the replaced packages resolve to our drop-in modules."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str  # of the distribution
+    version: str  # the release whose interface the drop-in module follows
+    module: str
+    import_names: tuple[str, ...]
+
+
+PACKAGES = (Package("flashmask", "4.0.0", "tilesieve.compat.flashmask", ("flashmask",)),)
+
+
+def _drop_in_name(import_name: str) -> str | None:
+    top, dot, rest = import_name.partition(".")
+    return next((package.module + dot + rest for package in PACKAGES if top in package.import_names), None)
+
+
+def _normalised(distribution_name: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution_name).lower()
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def __init__(self, package: Package) -> None:
+        self._texts = {
+            "METADATA": (
+                f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {package.version}\n"
+                f"Summary: Provided by {package.module}\n"
+            ),
+            "top_level.txt": "\n".join(package.import_names),
+        }
+
+    def read_text(self, filename: str) -> str | None:
+        return self._texts.get(filename)
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(__file__).parent / path
+
+
+class _AliasLoader(importlib.abc.Loader):
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def exec_module(self, module: ModuleType) -> None:
+        # An import returns what it finds in sys.modules afterwards, so both names share one module object.
+        sys.modules[module.__name__] = importlib.import_module(self._target)
+
+
+class _Finder(importlib.metadata.DistributionFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        name = _drop_in_name(fullname)
+        if name is None or (ours := importlib.util.find_spec(name)) is None:
+            return None
+        spec = importlib.machinery.ModuleSpec(fullname, _AliasLoader(name), origin=ours.origin)
+        spec.submodule_search_locations = ours.submodule_search_locations
+        return spec
+
+    def find_distributions(
+        self, context: importlib.metadata.DistributionFinder.Context | None = None
+    ) -> Iterator[importlib.metadata.Distribution]:
+        wanted = context.name if context else None
+        for package in PACKAGES:
+            if wanted is None or _normalised(wanted) == _normalised(package.name):
+                yield _Distribution(package)
+
+
+_FINDER = _Finder()
+
+
+def install() -> None:
+    """Makes `import flashmask` give `tilesieve.compat.flashmask`, in this process, from now on.
+
+    `importlib.util.find_spec` and `importlib.metadata` then report the package as installed. An installed
+    original is shadowed. Calling this again is harmless.
+
+    Raises:
+        ImportError: if an original has been imported already, since its users would go on calling it.
+    """
+    for package in PACKAGES:
+        for name in package.import_names:
+            module = sys.modules.get(name)
+            if module is not None and module.__name__ != package.module:
+                raise ImportError(
+                    f"{module!r} is already imported; call tilesieve.compat.install() before importing {name}"
+                )
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)

@@ -1,0 +1,1 @@
+"""FlashMask's front ends, one module for each framework."""

@@ -1,0 +1,183 @@
+import inspect
+import sys
+import types
+
+import pytest
+import torch
+
+from attention import reference
+from tilesieve.compat import flashmask
+from tilesieve.compat.flashmask.frontend.torch import flashmask_attention
+
+BATCH, HEADS, KV_HEADS, SIZE = 2, 4, 2, 64
+
+
+def inputs(queries=6, keys=6, device="cpu", dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    shapes = [(queries, HEADS), (keys, KV_HEADS), (keys, KV_HEADS)]
+    return [torch.randn(BATCH, *shape, SIZE).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def hidden_pairs(indices, causal, queries, keys):
+    """FlashMask's definition, written out."""
+    i, j = torch.arange(queries)[:, None], torch.arange(keys)
+    hidden = (j > i + keys - queries) & causal
+    if indices is None:
+        return hidden[None, None]
+    bounds = indices[:, :, None].unbind(-1)
+    match causal, bounds:
+        case True, (start,):
+            return hidden | (i >= start)
+        case True, (start, end):
+            return hidden | ((start <= i) & (i < end))
+        case False, (start, end):
+            return (i >= start) | (i < end)
+    return ((bounds[0] <= i) & (i < bounds[1])) | ((bounds[2] <= i) & (i < bounds[3]))
+
+
+@pytest.mark.parametrize(
+    ("causal", "n", "mask_heads", "queries", "keys"),
+    [
+        (False, None, None, 70, 150),
+        (True, None, None, 150, 70),
+        (True, 1, 1, 70, 150),
+        (True, 2, KV_HEADS, 150, 70),
+        (False, 2, KV_HEADS, 150, 150),
+        (False, 4, 1, 150, 131),
+    ],
+)
+def test_every_form_of_mask_forward_and_backward(causal, n, mask_heads, queries, keys, device):
+    q, k, v = inputs(queries, keys, device)
+    sink, d_out = torch.randn(HEADS).to(device), torch.randn(q.shape).to(q)
+    indices = n and torch.randint(0, queries + 2, (BATCH, mask_heads, keys, n), dtype=torch.int32)
+    visible = ~hidden_pairs(indices, causal, queries, keys).to(device)
+    indices = n and indices.to(device)
+
+    def ours(q, k, v, sink):
+        return flashmask_attention(
+            q, k, v, indices, causal=causal, softmax_scale=0.2, learnable_sink=sink, return_lse=True
+        )
+
+    results = reference.differentiate(ours, q, k, v, sink=sink, d_out=d_out)
+    assert (results["out"].dtype, results["lse"].dtype) == (torch.bfloat16, torch.float32)
+    reference.check(results, q.detach(), k.detach(), v.detach(), visible, scale=0.2, sink=sink, d_out=d_out)
+
+
+def test_causal_documents_example():
+    q, v = torch.zeros(1, 4, 1, 4), torch.eye(4).view(1, 4, 1, 4)
+    out = flashmask_attention(
+        q, q, v, torch.tensor([2, 2, 4, 4], dtype=torch.int32).view(1, 1, 4, 1), causal=True
+    )
+    assert out[0, :, 0].tolist() == [[1, 0, 0, 0], [0.5, 0.5, 0, 0], [0, 0, 1, 0], [0, 0, 0.5, 0.5]]
+
+
+def test_signature_is_flashmasks():
+    parameters = inspect.signature(flashmask_attention).parameters.values()
+    assert str(
+        inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    ) == (
+        "(q, k, v, startend_row_indices=None, *, causal=False, softmax_scale=None, learnable_sink=None, "
+        "return_lse=False, group=None)"
+    )
+
+
+def test_lse_is_not_differentiable():
+    out, lse = flashmask_attention(*inputs(), return_lse=True)
+    assert out.requires_grad
+    assert not lse.requires_grad
+
+
+def test_only_requested_gradients_are_made():
+    q, k, v = inputs()
+    flashmask_attention(q.requires_grad_(False), k, v.requires_grad_(False)).sum().backward()
+    assert [tensor.grad is not None for tensor in (q, k, v)] == [False, True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_sink_of_any_dtype_gets_its_gradient_in_that_dtype(dtype):
+    sink = torch.zeros(HEADS, dtype=dtype, requires_grad=True)
+    flashmask_attention(*inputs(), learnable_sink=sink).sum().backward()
+    assert sink.grad.dtype == dtype
+    assert sink.grad.ne(0).all()
+
+
+def test_autocast_leaves_the_dtype_alone():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert flashmask_attention(*inputs(dtype=torch.float16)).dtype == torch.float16
+
+
+def test_group_of_one_acts_as_none():
+    alone = torch.distributed.ProcessGroup(0, 1)
+    assert flashmask_attention(*inputs(), group=alone).equal(flashmask_attention(*inputs()))
+
+
+def test_larger_group_is_refused():
+    with pytest.raises(NotImplementedError, match="group has 2 ranks"):
+        flashmask_attention(*inputs(), group=torch.distributed.ProcessGroup(0, 2))
+
+
+def indices_of(*shape, dtype=torch.int32):
+    return {"startend_row_indices": torch.zeros(shape, dtype=dtype)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (indices_of(1, 1, 6, 2), r"startend_row_indices .* got \[1, 1, 6, 2\]"),
+        (indices_of(BATCH, HEADS, 6, 2), r"startend_row_indices .* \[2, 1 or 2, 6, n\]"),
+        (indices_of(BATCH, 1, 5, 2), r"startend_row_indices .* got \[2, 1, 5, 2\]"),
+        (indices_of(BATCH, 6, 2), "startend_row_indices must have 4 axes"),
+        (indices_of(BATCH, 1, 6, 2, dtype=torch.int64), "startend_row_indices must be int32"),
+        (indices_of(BATCH, 1, 6, 1), "startend_row_indices .* 2 or 4"),
+        (indices_of(BATCH, 1, 6, 4) | {"causal": True}, "startend_row_indices .* 1 or 2"),
+        ({"startend_row_indices": [1, 2]}, r"startend_row_indices must be a torch\.Tensor"),
+        ({"q": torch.zeros(6, HEADS, SIZE)}, "q must have 4 axes"),
+        ({"q": torch.zeros(BATCH, 6, 3, SIZE, dtype=torch.bfloat16)}, "heads"),
+        ({"k": torch.zeros(BATCH, 6, KV_HEADS, SIZE, dtype=torch.float16)}, "float16"),
+        ({"learnable_sink": torch.zeros(HEADS + 1)}, "sink"),
+    ],
+)
+def test_invalid_input_raises_assertion_error(changes, message):
+    with pytest.raises(AssertionError, match=message):
+        flashmask_attention(**dict(zip("qkv", inputs(), strict=True)) | changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "size", "error"),
+    [
+        (torch.float32, 64, AssertionError),
+        (torch.bfloat16, 192, AssertionError),
+        (torch.bfloat16, 60, AssertionError),
+        (torch.bfloat16, 256, NotImplementedError),
+    ],
+)
+def test_gpu_tells_invalid_input_from_a_missing_kernel(dtype, size, error):
+    q = torch.zeros(1, 4, 1, size, dtype=dtype, device="cuda")
+    with pytest.raises(error, match="float32" if dtype == torch.float32 else str(size)):
+        flashmask_attention(q, q, q)
+
+
+def test_compiles_to_one_graph():
+    indices = torch.full((BATCH, 1, 6, 1), 4, dtype=torch.int32)
+    compiled = torch.compile(flashmask.flashmask_attention, fullgraph=True, backend="aot_eager")
+    assert compiled(*inputs(), indices, causal=True).equal(
+        flashmask_attention(*inputs(), indices, causal=True)
+    )
+
+
+def test_dispatcher_passes_arguments_on_untranslated():
+    q, k, v = inputs()
+    out, _ = flashmask.flashmask_attention(query=q, key=k, value=v, causal=True, return_lse=True)
+    assert out.equal(flashmask_attention(q, k, v, causal=True))
+    with pytest.raises(TypeError, match="return_softmax_lse"):
+        flashmask.flashmask_attention(q, k, v, return_softmax_lse=True)
+
+
+def test_dispatcher_refuses_other_types(monkeypatch):
+    with pytest.raises(TypeError, match=r"query must be a torch\.Tensor, got list"):
+        flashmask.flashmask_attention([], [], [])
+    paddle = types.SimpleNamespace(Tensor=type("Tensor", (), {}))
+    monkeypatch.setitem(sys.modules, "paddle", paddle)
+    with pytest.raises(NotImplementedError, match=r"paddle\.Tensor"):
+        flashmask.flashmask_attention(paddle.Tensor(), paddle.Tensor(), paddle.Tensor())
