@@ -1,0 +1,11 @@
+"""Importing this module registers `attn_implementation="tilesieve"` with Hugging Face transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tilesieve.integrations.transformers._attention import attention_forward
+from tilesieve.integrations.transformers._step_mask import create_step_mask
+
+__all__: list[str] = []
+
+AttentionInterface.register("tilesieve", attention_forward)
+AttentionMaskInterface.register("tilesieve", create_step_mask)
