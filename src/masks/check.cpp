@@ -88,25 +88,25 @@ class Checker {
   Requirements operator()(const Documents& mask) const {
     const int given =
         int{mask.lengths.has_value()} + int{mask.offsets.has_value()} + int{mask.position_ids.has_value()};
-    require(given == 1, "exactly one of lengths, offsets and position_ids is needed, but ", given,
-            " were given");
     check_window(mask.window);
-
-    if (mask.lengths) {
+    if (given == 1 && mask.lengths) {
       const Argument lengths = {"lengths", *mask.lengths, 2, "documents"};
       check_lengths(lengths, mask.tokens);
       return requirements(batch_with_keep(lengths, mask), 1, {}, mask.tokens, lengths.last_size() + 1);
     }
-    if (mask.offsets) {
+    if (given == 1 && mask.offsets) {
       const Argument offsets = {"offsets", *mask.offsets, 2, "documents + 1"};
       check_offsets(offsets, mask.tokens);
       return requirements(batch_with_keep(offsets, mask), 1, {}, mask.tokens);
     }
-    const Argument ids = {"position_ids", *mask.position_ids, 2, "tokens"};
-    check_indices(ids);
-    check_tokens_of(ids, mask.tokens);
-    const StartBitmap bitmap = {nullptr, ids.last_size()};
-    return requirements(batch_with_keep(ids, mask), 1, {}, mask.tokens, bitmap.words_per_entry());
+    if (given == 1 && mask.position_ids) {
+      const Argument ids = {"position_ids", *mask.position_ids, 2, "tokens"};
+      check_indices(ids);
+      check_tokens_of(ids, mask.tokens);
+      const StartBitmap bitmap = {nullptr, ids.last_size()};
+      return requirements(batch_with_keep(ids, mask), 1, {}, mask.tokens, bitmap.words_per_entry());
+    }
+    fail("exactly one of lengths, offsets and position_ids is needed, but ", given, " were given");
   }
 
   Requirements operator()(const SlidingWindow& mask) const {
@@ -143,13 +143,16 @@ class Checker {
   }
 
   Requirements operator()(const KeyPadding& mask) const {
-    require(mask.keep.has_value() != mask.lengths.has_value(),
-            "exactly one of keep and lengths is needed, but ", mask.keep ? "both were" : "neither was",
-            " given");
     check_window(mask.window);
-    const Argument given =
-        mask.keep ? checked_keep(*mask.keep, mask.tokens) : checked_key_lengths(*mask.lengths, mask.tokens);
-    return requirements(given.batch(), 1, mask.query_length, mask.tokens);
+    if (mask.keep && !mask.lengths) {
+      return requirements(checked_keep(*mask.keep, mask.tokens).batch(), 1, mask.query_length, mask.tokens);
+    }
+    if (mask.lengths && !mask.keep) {
+      check_key_lengths(*mask.lengths, mask.tokens);
+      return requirements(mask.lengths->shape[0], 1, mask.query_length, mask.tokens);
+    }
+    fail("exactly one of keep and lengths is needed, but ", mask.keep ? "both were" : "neither was",
+         " given");
   }
 
  private:
@@ -269,11 +272,11 @@ class Checker {
     }
   }
 
-  Argument checked_key_lengths(const Tensor& tensor, int64_t tokens) const {
+  void check_key_lengths(const Tensor& tensor, int64_t tokens) const {
     require(tensor.ndim == 1, "lengths has shape ", shape(tensor), ", but must be [batch]");
     const Argument lengths = {"lengths", tensor, 1, ""};
     check_indices(lengths);
-    if (!can_read(lengths)) return lengths;
+    if (!can_read(lengths)) return;
     const HostIntegers values = read(lengths);
     for (int entry = 0; entry < lengths.batch(); ++entry) {
       const int64_t length = values.at(entry);
@@ -281,7 +284,6 @@ class Checker {
         fail(lengths.element({entry}), " is ", length, ", but must be from 0 to the ", tokens, " tokens");
       }
     }
-    return lengths;
   }
 
   std::optional<Destination> destination_;

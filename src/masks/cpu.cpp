@@ -1,6 +1,7 @@
 #include "masks/cpu.h"
 
-#include <span>
+#include <utility>
+#include <vector>
 
 namespace tilesieve::masks {
 namespace {
@@ -16,9 +17,12 @@ TileRuns list_key_tiles(const Planes& planes, int plane, Range rows) {
 
 template <class Order>
 void rank_tiles(const Order& order) {
-  const std::span<int> ranks(order.ranks, order.count);
-  for (int position = 0; position < order.count; ++position) ranks[position] = order.candidate(position);
-  std::ranges::stable_sort(ranks, {}, [&](int tile) { return order.class_of(tile); });
+  std::vector<std::pair<int, int>> queue(order.count);  // class, then position
+  for (int position = 0; position < order.count; ++position) {
+    queue[position] = {order.class_of(order.candidate(position)), position};
+  }
+  std::ranges::sort(queue);
+  for (int rank = 0; rank < order.count; ++rank) order.ranks[rank] = order.candidate(queue[rank].second);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include "mask_fixtures.h"
 #include "masks/dense.h"
 
-namespace tilesieve::testing {
+namespace tilesieve::fixtures {
 namespace {
 
 using Predicate = std::function<bool(int query, int key)>;
@@ -56,7 +56,8 @@ class Contract {
     const Range rows = mask_.queries().tokens(query_tile);
     int seen = 0;
     for (int query = rows.begin; query < rows.end; ++query) {
-      for (int slot = 0; slot < M::kKeyTile; ++slot) seen += sees(query, mask_.keys().token(key_tile, slot));
+      for (int slot = 0; slot < M::kKeyTile; ++slot)
+        seen += int{sees(query, mask_.keys().token(key_tile, slot))};
     }
     if (seen == 0) return Cover::kHidden;
     return seen == (rows.end - rows.begin) * M::kKeyTile ? Cover::kFull : Cover::kPartial;
@@ -97,7 +98,7 @@ class Contract {
 
     int runs = 0;
     for (int tile = 0; tile < tiles; ++tile) {
-      runs += cover_of(tile) != Cover::kHidden && (tile == 0 || cover_of(tile - 1) == Cover::kHidden);
+      if (cover_of(tile) != Cover::kHidden && (tile == 0 || cover_of(tile - 1) == Cover::kHidden)) ++runs;
     }
     for (int tile = 0; tile < tiles; ++tile) {
       if (cover_of(tile) != Cover::kHidden) {
@@ -123,7 +124,7 @@ class Contract {
 };
 
 template <class Height>
-class MaskContract : public ::testing::Test {
+class MaskContract : public testing::Test {
  protected:
   static constexpr int kQueryTile = Height::value;
 
@@ -144,7 +145,7 @@ class MaskContract : public ::testing::Test {
 
 template <int kValue>
 using Height = std::integral_constant<int, kValue>;
-using Heights = ::testing::Types<Height<64>, Height<80>, Height<128>, Height<192>>;
+using Heights = testing::Types<Height<64>, Height<80>, Height<128>, Height<192>>;
 TYPED_TEST_SUITE(MaskContract, Heights);
 
 TYPED_TEST(MaskContract, DenseIsExact) {
@@ -199,4 +200,4 @@ TEST(IntervalMask, ReadsThePlaneOfItsBatchEntryAndHead) {
 }
 
 }  // namespace
-}  // namespace tilesieve::testing
+}  // namespace tilesieve::fixtures

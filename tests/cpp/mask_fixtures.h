@@ -8,7 +8,7 @@
 #include "masks/intervals.h"
 #include "tilesieve/mask.h"
 
-namespace tilesieve::testing {
+namespace tilesieve::fixtures {
 
 class Random {
  public:
@@ -179,4 +179,4 @@ inline ColumnMask arbitrary_mask(Random& random, int limit) {
   });
 }
 
-}  // namespace tilesieve::testing
+}  // namespace tilesieve::fixtures

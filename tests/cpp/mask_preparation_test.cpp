@@ -8,7 +8,7 @@
 #include "mask_fixtures.h"
 #include "masks/cpu.h"
 
-namespace tilesieve::testing {
+namespace tilesieve::fixtures {
 namespace {
 
 using masks::Cpu;
@@ -30,7 +30,7 @@ TEST(MaskPreparation, ReproducesThePublishedTileSparsity) {
     for (const auto& documents : layouts) {
       const PreparedMask prepared(family_mask(static_cast<Family>(family), documents));
       for (int tile = 0; tile < 64 * 64; ++tile) {
-        hidden += prepared.tiled<128>().cover(tile / 64, tile % 64) == Cover::kHidden;
+        if (prepared.tiled<128>().cover(tile / 64, tile % 64) == Cover::kHidden) ++hidden;
       }
     }
     EXPECT_NEAR(hidden / (5.0 * 64 * 64), sparsity[family], 0.5e-4) << "family " << family;
@@ -167,4 +167,4 @@ TEST(MaskPreparation, RefusesStorageAndWorkspaceThatDoNotFit) {
 }
 
 }  // namespace
-}  // namespace tilesieve::testing
+}  // namespace tilesieve::fixtures
