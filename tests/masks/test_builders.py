@@ -214,6 +214,12 @@ def test_values_on_the_host_give_the_token_count(device, convert):
     assert {(mask.query_length, mask.key_length) for mask in built} == {(7, 7)}
 
 
+def test_a_token_count_from_a_tensor_is_read_once(device):
+    offsets = torch.tensor([0, 2, 7], device=device)
+    mask = masks.documents(offsets=offsets, tokens=offsets[-1])
+    assert [(type(length), length) for length in (mask.query_length, mask.key_length)] == [(int, 7)] * 2
+
+
 def test_the_default_device_is_that_of_a_tensor_or_else_the_best(device):
     assert masks.documents(torch.tensor([1], device=device), tokens=1).device.type == device
     assert masks.documents(torch.tensor([1]), keep=torch.tensor([1], device=device)).device.type == device

@@ -72,6 +72,7 @@ WRONG_CALLS = {
     "exactly one of keep and lengths is needed, but neither": lambda: masks.key_padding(),
     "exactly one of keep and lengths is needed, but both": lambda: masks.key_padding([1], lengths=[1]),
     "lengths is float32, but must be int32 or int64": lambda: masks.documents([1.5, 2]),
+    "offsets is float32": lambda: masks.documents(offsets=torch.tensor([0, float("inf")])),
     "lengths[0] is -5": lambda: masks.documents([-5]),
     "lengths must hold integers": lambda: masks.documents([1, "2"]),
     "lengths must hold integers, in lists nested to one depth": lambda: masks.documents([[1], 2]),

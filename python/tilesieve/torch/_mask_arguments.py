@@ -47,7 +47,7 @@ def token_count(name: str, values: Values | None, rank: int, of_row: Callable[[l
                 f"tokens is needed when {name} is a tensor on a GPU or under torch.compile, "
                 "since reading it would wait for the device"
             )
-        values = values.tolist()
+        values = values.long().tolist()
     if values is None:
         return 0
     is_batch = _is_nested(values) and (rank == 1 or any(_is_nested(entry) for entry in values))

@@ -21,8 +21,9 @@ class Mask:
 
     def __init__(self, storage: Tensor, query_length: int, key_length: int) -> None:
         self._storage = storage
-        self._query_length = query_length
-        self._key_length = key_length
+        # A length that came as a tensor would otherwise be read back in every attention call.
+        self._query_length = int(query_length)
+        self._key_length = int(key_length)
 
     @property
     def query_length(self) -> int:
