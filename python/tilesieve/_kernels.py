@@ -37,6 +37,6 @@ def kernel_specs(architecture: str) -> list[KernelSpec]:
 
 
 def compile_kernel(spec: KernelSpec, architecture: str) -> Compilation:
-    """Goes through the cache, exactly as a first launch does. Other threads run meanwhile."""
+    """Goes through the cache, exactly as a first launch does."""
     cubin, log, file, from_cache, error = library().compile_kernel(*spec, compute_capability(architecture))
     return Compilation(bytes(cubin), str(log), Path(file), from_cache, error and str(error))

@@ -1,15 +1,16 @@
 """`tilesieve precompile`: fill the kernel cache ahead of time, with no GPU."""
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
+from tilesieve._kernels import Compilation, KernelSpec, compile_kernel, kernel_specs
 
 
 def add_parser(subparsers: Any) -> None:
@@ -74,15 +75,23 @@ def _select(architecture: str, patterns: list[str] | None) -> list[KernelSpec]:
 def _compile_all(specs: list[KernelSpec], architecture: str, jobs: int) -> list[Path]:
     if jobs < 1:
         raise ValueError(f"--jobs is {jobs}, but must be at least 1")
-    pool = ThreadPoolExecutor(jobs)
+    # Threads would queue for a lock inside NVRTC. Forked workers need no imports, and never touch the GPU.
+    pool = ProcessPoolExecutor(min(jobs, len(specs)), multiprocessing.get_context("fork"))
     try:
-        names = {pool.submit(compile_kernel, spec, architecture): spec.name for spec in specs}
+        names = {pool.submit(_compile, spec, architecture): spec.name for spec in specs}
         for done, future in enumerate(as_completed(names), start=1):
-            compilation = future.result()
-            if compilation.cache_error:
-                raise RuntimeError(compilation.cache_error)
-            outcome = "cached  " if compilation.from_cache else "compiled"
+            outcome = "cached  " if future.result().from_cache else "compiled"
             print(f"[{done:{len(str(len(specs)))}}/{len(specs)}] {outcome} {names[future]}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
     return [future.result().file for future in names]
+
+
+def _compile(spec: KernelSpec, architecture: str) -> Compilation:
+    try:
+        compilation = compile_kernel(spec, architecture)
+    except (RuntimeError, ValueError) as error:
+        raise RuntimeError(str(error)) from None  # the original holds a C++ object, which cannot be pickled
+    if compilation.cache_error:
+        raise RuntimeError(compilation.cache_error)
+    return compilation
