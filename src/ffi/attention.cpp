@@ -18,9 +18,10 @@ struct WithInputs;
 
 template <class Result, class... Rest, Result (*Function)(const AttentionInputs&, Rest...)>
 struct WithInputs<Function> {
-  static Result call(TensorView q, TensorView k, TensorView v, OptionalTensor sink, OptionalTensor mask,
-                     std::int64_t mask_queries, std::int64_t mask_keys, bool causal, Optional<double> scale,
-                     Optional<double> softcap, Rest... rest) {
+  static Result call(TensorView q, TensorView k, TensorView v, const OptionalTensor& sink,
+                     const OptionalTensor& mask, std::int64_t mask_queries, std::int64_t mask_keys,
+                     bool causal, const Optional<double>& scale, const Optional<double>& softcap,
+                     Rest... rest) {
     AttentionInputs inputs = {.q = view(q),
                               .k = view(k),
                               .v = view(v),
@@ -45,16 +46,16 @@ void forward(const AttentionInputs& inputs, TensorView out, TensorView lse, Tens
 }
 
 std::size_t backward_workspace(const AttentionInputs& inputs, TensorView out, TensorView lse,
-                               TensorView d_out, OptionalTensor d_lse, TensorView d_q, TensorView d_k,
-                               TensorView d_v, OptionalTensor d_sink, bool deterministic) {
+                               TensorView d_out, const OptionalTensor& d_lse, TensorView d_q, TensorView d_k,
+                               TensorView d_v, const OptionalTensor& d_sink, bool deterministic) {
   return attention_backward_workspace(
       inputs, {view(out), view(lse)},
       {view(d_out), view(d_lse), view(d_q), view(d_k), view(d_v), view(d_sink), deterministic});
 }
 
 void backward(const AttentionInputs& inputs, TensorView out, TensorView lse, TensorView d_out,
-              OptionalTensor d_lse, TensorView d_q, TensorView d_k, TensorView d_v, OptionalTensor d_sink,
-              bool deterministic, TensorView workspace) {
+              const OptionalTensor& d_lse, TensorView d_q, TensorView d_k, TensorView d_v,
+              const OptionalTensor& d_sink, bool deterministic, TensorView workspace) {
   attention_backward(inputs, {view(out), view(lse)},
                      {view(d_out), view(d_lse), view(d_q), view(d_k), view(d_v), view(d_sink), deterministic},
                      workspace_beside(inputs.q, workspace), current_stream(inputs.q.device));

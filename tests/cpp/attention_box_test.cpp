@@ -169,6 +169,7 @@ Outputs<T> tiled_attention(const cpu::Kernels<T>& kernels, int workers) {
   Inputs<T> in;
   Outputs<T> result{.fill = std::numeric_limits<T>::quiet_NaN()};
   const attention::Problem problem = {
+      .device = {kDLCPU, 0},
       .element = std::is_same_v<T, float> ? ElementType::kFloat32 : ElementType::kFloat64,
       .batch = 1,
       .query_length = kTokens,

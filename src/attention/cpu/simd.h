@@ -89,7 +89,7 @@ class Simd {
     // Adding this rounds to an integer, and leaves it, biased, in the low bits.
     constexpr T kShift = static_cast<T>((Word{3} << (kFractionBits - 1)) + kExponentBias);
     // The first part of ln(2) is so short that its product with n is exact.
-    constexpr auto kLn2High = static_cast<T>(0x1.62e4p-1);
+    constexpr auto kLn2High = static_cast<T>(0x1.62e4p-1);  // NOLINT(modernize-use-std-numbers)
     constexpr auto kLn2Low = static_cast<T>(1.4286068203094172321e-6);
 
     const Vector shifted = x * std::numbers::log2e_v<T> + kShift;
