@@ -2,6 +2,7 @@
 
 import torch
 
+from tilesieve.bench._attention.ahead import compile_ahead
 from tilesieve.bench._attention.cases import Case
 from tilesieve.bench._attention.measure import measure
 from tilesieve.bench._results import OURS, Row
@@ -13,7 +14,7 @@ _CASES = {
         "demo",
         "demo",
         "causal_document",
-        2048,
+        1024,
         heads=8,
         kv_heads=8,
         head_size=64,
@@ -33,6 +34,7 @@ def _both_passes(row: Row, contender: str) -> str:
 def demo(device: str) -> tuple[str, bool]:
     """The line to print, and whether our results were right."""
     case = _CASES[device]
+    compile_ahead([case], flex=False)
     row = measure(case, case.peers)
     (peer,) = case.peers
     line = (
