@@ -67,7 +67,8 @@ def _section(stem: str, results: Results) -> tuple[list[str], dict[str, str]]:
 
 def render(results_folder: Path) -> dict[str, str]:
     """Return the text of the page and of each chart, by file name."""
-    paragraphs, files = [_INTRODUCTION], {}
+    paragraphs = [_INTRODUCTION]
+    files: dict[str, str] = {}
     for stem, results in load_complete(results_folder).items():
         section, charts = _section(stem, results)
         paragraphs += section

@@ -16,7 +16,7 @@ from torch import Tensor
 from tilesieve.bench._attention.cases import Inputs
 from tilesieve.bench._attention.patterns import Predicate
 
-# Rounding to bfloat16 leaves about 0.005 in the worst row; one lost tile of 32K keys leaves 0.06.
+# Rounding to bfloat16 leaves about 0.004 in the worst row; one lost tile of 32K keys leaves 0.06.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
 # One token from each of this many equal stretches: every 128-token tile, up to 32K tokens.

@@ -5,8 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch._functorch.config
-import torch._inductor.config
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
@@ -41,15 +39,19 @@ def block_mask(pattern: Pattern, device: torch.device) -> BlockMask:
 
 @cache
 def _compiled() -> Callable[..., Any]:
+    # Importing the compiler takes seconds, which a run without FlexAttention need not pay.
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
     # Every mask and shape is a recompilation. Past the limit, `fullgraph` makes dynamo raise
     # where it would otherwise run the unfused code in silence.
     torch.compiler.config.recompile_limit = 64
     # A backward pass that overwrites what the forward pass saved cannot be repeated.
-    torch._functorch.config.donated_buffer = False
+    autograd_config.donated_buffer = False
     # Inductor's own pool of processes would be starting up while we time.
-    torch._inductor.config.compile_threads = 1
+    inductor_config.compile_threads = 1
     # A process that compiles ahead shares the GPU, so the block sizes that it picks are noise.
-    torch._inductor.config.autotune_local_cache = False
+    inductor_config.autotune_local_cache = False
     return torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
 
