@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn, overload
 
 import torch
@@ -113,8 +114,8 @@ def attention(
     if sink is not None and sink.is_floating_point():
         sink = sink.to(_wide_dtype(q))
 
-    # The operator would only call back into _Attention, so an eager call starts there.
-    call = _forward_operator if torch.compiler.is_compiling() else _Attention.apply
+    # The operator would only call back into its autograd kernel, so an eager call starts there.
+    call = _forward_operator if torch.compiler.is_compiling() else _forward_with_autograd
     results: tuple[Tensor, Tensor] = call(q, k, v, sink, *mask_arguments, causal, scale, softcap)
     return results if return_lse else results[0]
 
@@ -196,7 +197,7 @@ class _Attention(torch.autograd.Function):
         if d_out is None:
             d_out = out.new_zeros(()).expand_as(out)
         _, _, _, sink_gradient, *others = ctx.needs_input_grad
-        gradients = _AttentionGradients.apply(out, lse, d_out, d_lse, sink_gradient, *tensors, *ctx.options)
+        gradients = _backward_with_autograd(out, lse, d_out, d_lse, sink_gradient, *tensors, *ctx.options)
         return *gradients, *[None] * len(others)
 
 
@@ -212,10 +213,13 @@ class _AttentionGradients(torch.autograd.Function):
         raise NotImplementedError("tilesieve.attention has no second derivative")
 
 
+_forward_with_autograd: Callable[..., tuple[Tensor, Tensor]] = _Attention.apply
+_backward_with_autograd: Callable[..., _Gradients] = _AttentionGradients.apply
+
 _operators.impl("attention", _forward, "CompositeExplicitAutograd")
-_operators.impl("attention", _Attention.apply, "Autograd")
+_operators.impl("attention", _forward_with_autograd, "Autograd")
 torch.library.register_fake(_forward_operator, _fake_forward, lib=_operators)
 
 _operators.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-_operators.impl("attention_backward", _AttentionGradients.apply, "Autograd")
+_operators.impl("attention_backward", _backward_with_autograd, "Autograd")
 torch.library.register_fake(_backward_operator, _fake_backward, lib=_operators)
