@@ -6,7 +6,13 @@ import torch
 from tilesieve._native import library
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"PyTorch {torch.__version__} sees no GPU")
     # Parallel workers share the CPUs; more threads than CPUs makes PyTorch's pool crawl.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))

@@ -39,13 +39,13 @@ def require_gpu() -> None:
 
 
 def _test_steps(families: list[str]) -> list[Step]:
-    folders = sorted({f"tests/{folder}" for family in families for folder in _FAMILIES[family]})
+    folders = {ROOT / "tests" / folder for family in families for folder in _FAMILIES[family]}
+    files = sorted(file for folder in folders for file in folder.rglob("test_*.py"))
     # A signal cannot interrupt a wait for a hung kernel, so the time limit ends the process from a thread.
-    pytest = [str(PYTHON), "-m", "pytest", "-q", "--tb=short", "--timeout-method=thread"]
-    pytest += [folder for folder in folders if (ROOT / folder).is_dir()]
+    pytest = [str(PYTHON), "-m", "pytest", "-q", "--tb=short", "--timeout-method=thread", "--require-gpu"]
     limit = {"PYTEST_TIMEOUT": os.environ.get("PYTEST_TIMEOUT", "120")}
     workers = [f"--numprocesses={min(CPUS, MAX_WORKERS)}", "--dist=worksteal", "--max-worker-restart=2"]
-    steps = [Step("tests", [*pytest, *workers, "-m", "gpu", "--durations=5"], limit)]
+    steps = [Step("tests", [*pytest, *workers, "-m", "gpu", "--durations=5", *map(str, files)], limit)]
 
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "bin" / "compute-sanitizer")
@@ -54,10 +54,10 @@ def _test_steps(families: list[str]) -> list[Step]:
     options += ["--error-exitcode", "1", "--print-limit", "10", "--launch-timeout", "300"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.
     uncached = {**limit, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    # Importing the other files, and the models that they use, would be slow under a sanitizer.
+    marked = ["-m", "gpu and sanitize", *(str(file) for file in files if "mark.sanitize" in file.read_text())]
     for tool in ("memcheck", "racecheck"):
-        steps.append(
-            Step(tool, [sanitizer, "--tool", tool, *options, *pytest, "-m", "gpu and sanitize"], uncached)
-        )
+        steps.append(Step(tool, [sanitizer, "--tool", tool, *options, *pytest, *marked], uncached))
     return steps
 
 
