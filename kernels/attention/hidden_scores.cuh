@@ -64,17 +64,23 @@ class HiddenKeys {
 };
 
 // For the backward pass, where rows are keys and columns are queries: the mask's own orientation.
+//
+// The four lanes that share two rows each hold one of the two keys, and ask about half of the queries.
 template <int kQueries>
 class HiddenQueries {
  public:
-  // hidden_queries(row, first_slot) gives 32 queries' bits for the key in one of this thread's rows.
+  TS_DEVICE static int key_in_warp() { return Accumulator<kQueries>::row_in_warp(lane_index() % 2); }
+  TS_DEVICE static bool is_first_with_key() { return lane_index() % 4 < 2; }
+
+  // hidden_queries(first_slot) gives 32 queries' bits for this lane's key.
   template <class Query>
   TS_DEVICE void gather(Query hidden_queries) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int pair = 0; pair < kWords / 2; ++pair) {
+      const uint32_t own = hidden_queries(64 * pair + (is_first_with_key() ? 0 : 32));
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        bits_[row][word] = hidden_queries(row, 32 * word + Accumulator<kQueries>::first_column());
+      for (int source = 0; source < 4; ++source) {
+        bits_[source % 2][2 * pair + source / 2] = __shfl_sync(kAllLanes, own, source, 4) >> Accumulator<kQueries>::first_column();
       }
     }
   }
@@ -87,7 +93,8 @@ class HiddenQueries {
   }
 
  private:
-  static constexpr int kWords = ceil_div(kQueries, 32);
+  static constexpr int kWords = kQueries / 32;
+  static_assert(kQueries % 64 == 0, "lanes ask about words in pairs");
 
   uint32_t bits_[2][kWords];
 };

@@ -45,10 +45,9 @@ struct alignas(16) RowTerms {
 // The backward pass's scratch, stored by query tile.
 struct QueryScratch {
   void* row_terms;  // RowTerms
-  float* dq_sums;   // in DqLayout
+  void* dq_sums;    // floats, one for each query and channel
   int heads;
   int tiles;
-  int query_length;
 
   TS_PORTABLE int index(int batch, int head, int tile) const { return (batch * heads + head) * tiles + tile; }
 
@@ -56,29 +55,6 @@ struct QueryScratch {
   TS_PORTABLE RowTerms<kQueryTile>& terms(int index) const {
     return static_cast<RowTerms<kQueryTile>*>(row_terms)[index];
   }
-
-  // For a pass with a block to each tile. Heads vary fastest, as they do in a contiguous tensor.
-  struct Place {
-    int batch;
-    int head;
-    int tile;
-  };
-  TS_PORTABLE Place place(int block) const { return {block / heads / tiles, block % heads, block / heads % tiles}; }
-};
-
-struct DeltaParams {
-  AlignedRows out;
-  AlignedRows d_out;
-  RowValues lse;
-  RowValues d_lse;
-  QueryScratch scratch;
-  int* next_ticket;
-};
-
-struct DqParams {
-  QueryScratch scratch;
-  AlignedRows d_q;
-  float scale;
 };
 
 struct DsinkParams {

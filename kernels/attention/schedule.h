@@ -5,44 +5,80 @@
 
 namespace tilesieve {
 
-// A query tile in the forward pass, a key tile in the backward pass.
-struct alignas(16) WorkItem {
-  int batch;
-  int head;  // the first of the item's query heads
-  int kv_head;
-  int tile;  // negative when no work is left
+// A stream is a batch entry and the query heads that one work item spans. Streams are taken in sections whose
+// data fit in L2 together, and within a section all streams advance side by side, rank by rank.
+struct Streams {
+  int count;
+  int per_batch;
+  int heads;  // of each
+  int per_section;
+
+  struct Section {
+    int first;
+    int width;
+  };
+  struct Place {
+    int stream;
+    int rank;
+  };
+
+  TS_PORTABLE int batch(int stream) const { return stream / per_batch; }
+  TS_PORTABLE int first_head(int stream) const { return stream % per_batch * heads; }
+
+  // The short section comes first: the last needs all its light tiles to fill in around the heavy ones.
+  TS_PORTABLE Section section(int stream) const {
+    const int end = stream + 1 + (count - 1 - stream) % per_section;
+    const int width = lesser(end, per_section);
+    return {end - width, width};
+  }
+
+  // Inverses of each other, for streams of `ranks` places each.
+  TS_PORTABLE Place place(int position, int ranks) const {
+    const auto [first, width] = section(position / ranks);
+    const int within = position - first * ranks;
+    return {first + within % width, within / width};
+  }
+  TS_PORTABLE int position(Place place, int ranks) const {
+    const auto [first, width] = section(place.stream);
+    return first * ranks + place.rank * width + place.stream - first;
+  }
 };
 
-// Blocks draw numbered tickets. A stream is a batch entry and the query heads that an item spans. Streams are
-// taken in sections whose data fit in L2 together; within a section tiles go by rank, the heaviest first.
+// Blocks draw numbered tickets, each for one tile of one stream. A mask ranks its tiles, the heaviest first.
 //
 // The order is a fixed function of the mask, and a block works on its tickets in the order drawn. So an item may
 // wait for items with lower tickets, as summing dQ in turn needs, however few blocks are resident.
 struct Schedule {
+  Streams streams;
   int tiles;  // of each stream
-  int streams;
-  int streams_per_batch;
-  int heads_per_stream;
-  int heads_per_kv_head;
-  int section_streams;
-  int tail_streams;  // the last section is larger, so that light tiles are left to fill in around heavy ones
+  // A tile of global tokens can outlast a whole section, and would then run alone at the end of the launch. So
+  // the top ranks of the last streams have a second, earlier ticket, which is the valid one for an outlier.
+  int early_streams;
+  int early_ranks;
 
-  struct Place {
-    int batch;
-    int head;
-    int rank;
+  struct Ticket {
+    Streams::Place place;
+    bool has_twin;
+    bool early;
   };
 
-  TS_PORTABLE int tickets() const { return streams * tiles; }
+  TS_PORTABLE int tickets() const { return streams.count * tiles + early_streams * early_ranks; }
 
-  TS_PORTABLE Place place(int ticket) const {
-    const int body = streams - tail_streams;
-    const int passed = ticket / tiles;
-    const int first = passed < body ? passed - passed % section_streams : body;
-    const int width = passed < body ? lesser(section_streams, body - first) : tail_streams;
-    const int within = ticket - first * tiles;
-    const int stream = first + within % width;
-    return {stream / streams_per_batch, stream % streams_per_batch * heads_per_stream, within / width};
+  TS_PORTABLE Ticket read(int ticket) const {
+    const int first = streams.count - early_streams;
+    const int extra = early_streams * early_ranks;
+    const int start = extra == 0 ? 0 : streams.section(first).first * tiles;
+    if (ticket >= start && ticket < start + extra) {
+      return {{first + (ticket - start) / early_ranks, (ticket - start) % early_ranks}, true, true};
+    }
+    const Streams::Place place = streams.place(ticket < start ? ticket : ticket - extra, tiles);
+    return {place, place.stream >= first && place.rank < early_ranks, false};
+  }
+
+  // work(rank) counts the tiles that an item of the ticket's stream meets.
+  template <class Work>
+  TS_PORTABLE bool is_valid(Ticket ticket, Work work) const {
+    return !ticket.has_twin || ticket.early == (work(ticket.place.rank) > 3 * work(tiles / 2) + 8);
   }
 };
 

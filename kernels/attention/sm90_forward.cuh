@@ -47,7 +47,7 @@ struct Sm90Forward {
     SharedTile<kQueryTile, kHeadSize> q[kQueryStages];
     SharedTile<kKeyTile, kHeadSize> k[kStages];
     SharedTile<kKeyTile, kHeadSize> v[kStages];
-    Outbox<kWarpRows * kHeadSize * sizeof(Element)> outboxes[kConsumerWarps];
+    SharedTile<kWarpRows, kHeadSize> outboxes[kConsumerWarps];
     typename Mask::Key keys[kStages][Mask::kStoresKeys ? kKeyTile : 1];  // arrive with K, for partial tiles
     WorkItem items[kItemSlots];                                          // arrive with Q
     Visit visits[kStages];                                               // arrive with K
@@ -57,6 +57,18 @@ struct Sm90Forward {
     Scheduler scheduler;
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
+
+  // The scheduler's view: from a query tile to key tiles.
+  struct Walk {
+    Mask mask;
+
+    TS_DEVICE Walk(const ForwardParams& params, int batch, int head) : mask(params.mask, batch, head) {}
+    TS_DEVICE int tile_at(int rank) const { return mask.query_tile_at(rank); }
+    TS_DEVICE auto candidates(int tile) const { return mask.key_tiles(tile); }
+    TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(tile, other); }
+    TS_DEVICE void announce(int /*stream*/, const auto& /*tiles*/) const {}
+    TS_DEVICE void await(int /*key_tile*/) const {}
+  };
 
   // The loader warp. V trails K by one visit, which is the order in which the consumers need and free them.
   TS_DEVICE static void load(const ForwardParams& params, Shared& shared) {
@@ -147,13 +159,8 @@ struct Sm90Forward {
 
         await_turn();
         start_scores();
-#ifdef X_PASS
-        pass_turn();
-        start_output(accumulate);
-#else
         start_output(accumulate);
         pass_turn();
-#endif
 
         float output_scale[2];
         if (new_item) close_rows(output_scale);
@@ -180,13 +187,8 @@ struct Sm90Forward {
 
     // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
     using Turn = NamedBarrier<2 * kWarpgroupSize>;
-#ifdef X_NOTURN
-    TS_DEVICE void await_turn() const {}
-    TS_DEVICE void pass_turn() const {}
-#else
     TS_DEVICE void await_turn() const { Turn{1 + warpgroup()}.sync(); }
     TS_DEVICE void pass_turn() const { Turn{warpgroup() == kConsumers - 1 ? 1 : 2 + warpgroup()}.arrive(); }
-#endif
 
     TS_DEVICE bool receive_query() {
       shared_.q_ring.wait(item_, "Q");
@@ -255,8 +257,7 @@ struct Sm90Forward {
       const auto queries = Mask(params_.mask, work.batch, work.head).queries();
       const Sinks& sinks = params_.sinks;
       const float sink = sinks.data ? sinks.data[work.head * sinks.stride] * kLog2E : -kInfinity;
-      const int64_t stream = work.batch * params_.schedule.streams_per_batch + work.head;
-      float* lse = params_.lse + stream * params_.mask.query_length;
+      float* lse = params_.lse + int64_t{work.stream} * params_.mask.query_length;
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const OnlineSoftmax::Row result = softmax_.finish(row, sink);
@@ -277,7 +278,8 @@ struct Sm90Forward {
       scale_output(output_scale);
       Fragment<Element, kHeadSize> rows;
       rows.pack(output_);
-      shared_.outboxes[warp_].store(rows, params_.out, {token, work.head, work.batch});
+      await_departure();
+      send_rows(rows, shared_.outboxes[warp_], params_.out, {token, work.head, work.batch});
     }
 
     TS_DEVICE void finish(bool accumulate) {
@@ -288,7 +290,7 @@ struct Sm90Forward {
       close_rows(output_scale);
       finish_products<0>(output_);
       store_output(output_scale);
-      shared_.outboxes[warp_].drain();
+      await_departure();
     }
 
     const ForwardParams& params_;
@@ -331,8 +333,7 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
     if (warp == 0) {
       Kernel::load(params, shared);
     } else if (warp == 1) {
-      shared.scheduler.template run<FromQueryTile, typename Kernel::Mask>(params.schedule, params.next_ticket,
-                                                                          params.mask);
+      shared.scheduler.template run<typename Kernel::Walk>(params, params.next_ticket);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();

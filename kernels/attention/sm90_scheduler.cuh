@@ -8,6 +8,15 @@
 
 namespace tilesieve {
 
+// A query tile in the forward pass, a key tile in the backward pass.
+struct WorkItem {
+  int stream;
+  int batch;
+  int head;  // the stream's first
+  int kv_head;
+  int tile;  // negative when no work is left
+};
+
 // One tile that a work item meets.
 class Visit {
  public:
@@ -36,77 +45,72 @@ struct VisitBatch {
   Visit visit;
 };
 
-template <class Mask>
-struct FromQueryTile {
-  Mask mask;
-
-  TS_DEVICE int tile_at(int rank) const { return mask.query_tile_at(rank); }
-  TS_DEVICE auto candidates(int tile) const { return mask.key_tiles(tile); }
-  TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(tile, other); }
-};
-
-template <class Mask>
-struct FromKeyTile {
-  Mask mask;
-
-  TS_DEVICE int tile_at(int rank) const { return mask.key_tile_at(rank); }
-  TS_DEVICE auto candidates(int tile) const { return mask.query_tiles(tile); }
-  TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(other, tile); }
-};
-
 // Lives in shared memory. Whole warps call its methods.
 class Scheduler {
  public:
-  // The loader asks for more this many visits before it runs out: early enough to hide a chain of four global
-  // loads, and no earlier, since a ticket drawn too soon unbalances the end of the launch.
+  // The loader asks for more this many visits before it runs out: early enough to hide a chain of global loads,
+  // and no earlier, since a ticket drawn too soon unbalances the end of the launch.
   static constexpr int kLead = 2;
 
   TS_DEVICE void init() { mailbox_.init(1); }
 
-  template <template <class> class Walk, class Mask>
-  TS_DEVICE void run(const Schedule& schedule, int* next_ticket, const typename Mask::Params& masks) {
+  // A Walk reads one stream's mask from the side of the work items:
+  //   tile_at(rank), candidates(tile), cover(tile, other)  as in AttentionMask;
+  //   announce(stream, candidates) and await(other)        for tiles whose data is not there from the start.
+  template <class Walk, class Params>
+  TS_DEVICE void run(const Params& params, int* next_ticket) {
+    const Schedule& schedule = params.schedule;
     for (uint32_t sent = 0;;) {
       mailbox_.acquire(sent, "the loader's request for work");
-      const int ticket = uniform(lane_index() == 0 ? atomicAdd(next_ticket, 1) : 0);
-      if (ticket >= schedule.tickets()) {
+      const int number = draw_ticket(next_ticket);
+      if (number >= schedule.tickets()) {
         if (lane_index() == 0) item_.tile = -1;
         return send(sent, 0, {}, true);
       }
-      const auto [batch, head, rank] = schedule.place(ticket);
-      const Walk<Mask> walk{Mask(masks, batch, head)};
+      const Schedule::Ticket ticket = schedule.read(number);
+      const auto [stream, rank] = ticket.place;
+      const int batch = schedule.streams.batch(stream);
+      const int head = schedule.streams.first_head(stream);
+      const Walk walk(params, batch, head);
+      if (!schedule.is_valid(ticket, [&](int of) { return walk.candidates(walk.tile_at(of)).size(); })) continue;
+
       const int tile = walk.tile_at(rank);
-      if (lane_index() == 0) item_ = {batch, head, head / schedule.heads_per_kv_head, tile};
+      const auto candidates = walk.candidates(tile);
+      walk.announce(stream, candidates);
+      if (lane_index() == 0) item_ = {stream, batch, head, head / params.heads_per_kv_head, tile};
 
       // A batch is held back until it is known whether another follows.
       uint32_t held_lanes = 0;
       Visit held(0, true);
-      const auto candidates = walk.candidates(tile);
+      const auto send_held = [&](bool ends_item) {
+        if (held_lanes >> lane_index() & 1) walk.await(held.tile());
+        send(sent++, held_lanes, held, ends_item);
+      };
       for (int first = 0; first < candidates.size(); first += kWarpSize) {
         const int index = first + lane_index();
         const Cover cover = index < candidates.size() ? walk.cover(tile, candidates[index]) : Cover::kHidden;
         const uint32_t lanes = __ballot_sync(kAllLanes, cover != Cover::kHidden);
         if (lanes == 0) continue;
-        if (held_lanes != 0) send(sent++, held_lanes, held, false);
+        if (held_lanes != 0) send_held(false);
         held_lanes = lanes;
         held = Visit(candidates[index], cover == Cover::kPartial);
       }
       // An item that sees nothing still owes its zeros. A masked visit to tile 0 makes them on the common path.
-      send(sent++, held_lanes != 0 ? held_lanes : 1, held, true);
+      if (held_lanes == 0) held_lanes = 1;
+      send_held(true);
     }
   }
 
   TS_DEVICE VisitBatch receive(uint32_t received) {
     mailbox_.wait(received, "the scheduler's next tiles");
-    return {{uniform(item_.batch), uniform(item_.head), uniform(item_.kv_head), uniform(item_.tile)},
-            uniform(count_),
-            uniform(ends_item_) != 0,
-            visits_[lane_index()]};
+    return {item_, uniform(count_), uniform(ends_item_) != 0, visits_[lane_index()]};
   }
 
   TS_DEVICE void request_next(uint32_t received) { mailbox_.release(received); }
 
  private:
   TS_DEVICE void send(uint32_t sent, uint32_t lanes, Visit visit, bool ends_item) {
+    __syncwarp();
     Barrier& delivered = mailbox_.acquire(sent, "the loader's request for tiles");
     if (lanes >> lane_index() & 1) visits_[__popc(lanes & low_bits(lane_index()))] = visit;
     if (lane_index() == 0) {

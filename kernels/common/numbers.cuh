@@ -38,6 +38,22 @@ TS_DEVICE float2 unpack_pair(uint32_t pair) {
   }
 }
 
+// Of two runs of eight elements.
+template <class Element>
+TS_DEVICE float dot(uint4 left, uint4 right) {
+  float sum = 0;
+  const auto add = [&](uint32_t left_pair, uint32_t right_pair) {
+    const float2 a = unpack_pair<Element>(left_pair);
+    const float2 b = unpack_pair<Element>(right_pair);
+    sum = fmaf(a.y, b.y, fmaf(a.x, b.x, sum));
+  };
+  add(left.x, right.x);
+  add(left.y, right.y);
+  add(left.z, right.z);
+  add(left.w, right.w);
+  return sum;
+}
+
 // One instruction each; exp2f spends three more on subnormal results.
 TS_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -35,7 +35,7 @@ class SharedOperand {
 
  private:
   // Descriptors count 16-byte units.
-  static constexpr int kRowUnits = Tile::kSlabChunks;
+  static constexpr int kRowUnits = kSlabChunks;
   static constexpr int kSlabUnits = Tile::kRows * kRowUnits;
 
   uint32_t low_;
@@ -51,7 +51,7 @@ TS_DEVICE auto rows_of(const Tile& tile, int first = 0) {
 // Each result is a dot product with one of the tile's columns from `first`, a multiple of 64.
 template <class Tile>
 TS_DEVICE auto columns_of(const Tile& tile, uint32_t first = 0) {
-  return SharedOperand<Tile, Major::MN>(tile.slabs[first / Tile::kSlabColumns][0]);
+  return SharedOperand<Tile, Major::MN>(tile.slabs[first / kSlabColumns][0]);
 }
 
 template <class Element, int kColumns>
@@ -69,7 +69,6 @@ struct MmaAtoms;
 TS_MMA_WIDTH(64)
 TS_MMA_WIDTH(128)
 #ifdef CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // these add seconds of parsing, so a kernel asks for them
-TS_MMA_WIDTH(80)
 TS_MMA_WIDTH(160)
 #endif
 #undef TS_MMA_WIDTH

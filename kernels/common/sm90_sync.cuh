@@ -20,6 +20,41 @@ TS_DEVICE bool elected() {
 // Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
 TS_DEVICE void fence_for_async_readers() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
+// Under TILESIEVE_DEBUG a wait that lasts for seconds traps, and names what it was waiting for.
+template <class Ready>
+TS_DEVICE void spin_until(Ready ready, [[maybe_unused]] const char* name) {
+#ifdef TILESIEVE_DEBUG
+  constexpr uint64_t kPatienceNanoseconds = 2'000'000'000;
+  const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + kPatienceNanoseconds;
+#endif
+  while (!ready()) {
+#ifdef TILESIEVE_DEBUG
+    if (cuda::ptx::get_sreg_globaltimer() > deadline) __assertfail(name, __FILE__, __LINE__, "a stuck wait", 1);
+#endif
+  }
+}
+
+// Counters in global memory, for exchanges among blocks.
+
+// One ticket for the whole warp.
+TS_DEVICE int draw_ticket(int* counter) { return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0); }
+
+TS_DEVICE void publish(int* counter, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+TS_DEVICE void await_at_least(const int* counter, int value, const char* name) {
+  constexpr uint32_t kPauseNanoseconds = 500;
+  spin_until(
+      [&] {
+        int seen;
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+        if (seen < value) __nanosleep(kPauseNanoseconds);
+        return seen >= value;
+      },
+      name);
+}
+
 // One of the block's sixteen hardware barriers; 0 belongs to __syncthreads.
 template <int kThreads>
 struct NamedBarrier {
@@ -49,16 +84,8 @@ class Barrier {
   }
 
   // Waits until the barrier has completed for the time numbered `round`, from 0. Round -1 passes at once.
-  TS_DEVICE void wait(uint32_t round, [[maybe_unused]] const char* name) {
-#ifdef TILESIEVE_DEBUG
-    constexpr uint64_t kPatienceNanoseconds = 1'000'000'000;
-    const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + kPatienceNanoseconds;
-#endif
-    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, round % 2)) {
-#ifdef TILESIEVE_DEBUG
-      if (cuda::ptx::get_sreg_globaltimer() > deadline) __assertfail(name, __FILE__, __LINE__, "a stuck wait", 1);
-#endif
-    }
+  TS_DEVICE void wait(uint32_t round, const char* name) {
+    spin_until([&] { return cuda::ptx::mbarrier_try_wait_parity(&state_, round % 2); }, name);
   }
 
  private:

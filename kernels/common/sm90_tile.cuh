@@ -12,14 +12,15 @@ namespace tilesieve {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupRows = 64;
 
+inline constexpr int kChunkColumns = 8;
+inline constexpr int kSlabChunks = 8;
+inline constexpr int kSlabColumns = kSlabChunks * kChunkColumns;
+
 // Slabs of 64 columns under the 128-byte swizzle: what TMA writes and wgmma reads.
 template <int kRowCount, int kColumnCount>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
-  static constexpr int kChunkColumns = 8;
-  static constexpr int kSlabChunks = 8;
-  static constexpr int kSlabColumns = kSlabChunks * kChunkColumns;
   static constexpr int kSlabs = kColumns / kSlabColumns;
   static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0, "a tile is made of whole swizzle patterns");
 
@@ -44,7 +45,7 @@ struct Accumulator {
   static constexpr int kColumns = kColumnCount;
   static constexpr int kOwnColumns = kColumns / 4;
 
-  alignas(16) float values[2 * kOwnColumns];
+  float values[2 * kOwnColumns];
 
   TS_DEVICE static int row_in_warp(int row) { return lane_index() / 4 + 8 * row; }
   TS_DEVICE static int first_column() { return 2 * (lane_index() % 4); }
@@ -93,15 +94,15 @@ struct Fragment {
     }
   }
 
-  // Our columns become the tile's rows from `first_row`, and our 16 rows its columns from `first_column`.
+  // Our columns become the tile's rows, and our 16 rows its columns from `first_column`.
   template <class Tile>
-  TS_DEVICE void store_transposed(Tile& tile, int first_row, int first_column) const {
-    auto* chunk = &tile.chunk(first_row + lane_index() / 16 * 8 + lane_index() % 8,
+  TS_DEVICE void store_transposed(Tile& tile, int first_column) const {
+    auto* chunk = &tile.chunk(lane_index() / 16 * 8 + lane_index() % 8,
                               first_column + lane_index() / 8 % 2 * 8);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const auto& [a, b, c, d] = blocks[i];
-      cute::SM90_U16x8_STSM_T::copy(a, b, c, d, chunk[i * 16 * Tile::kSlabChunks]);
+      cute::SM90_U16x8_STSM_T::copy(a, b, c, d, chunk[i * 16 * kSlabChunks]);
     }
   }
 };

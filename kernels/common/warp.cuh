@@ -10,6 +10,13 @@ inline constexpr uint32_t kAllLanes = ~0U;
 
 TS_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
+// For addresses that are cheaper to work out again in a loop than to keep in registers.
+TS_DEVICE int unhoisted_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // For a value that all lanes share. Told so, the compiler moves what depends on it to the uniform datapath.
 TS_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

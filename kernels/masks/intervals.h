@@ -5,7 +5,8 @@
 
 namespace tilesieve {
 
-// The walk from a key tile takes any query tile height; the walk from a query tile takes a planned one.
+// Query tiles of a planned height have an order and exact lists. Smaller ones borrow the list of the planned tile
+// that holds them.
 template <int kQueryTileSize, int kKeyTileSize>
 class IntervalMask {
  public:
@@ -26,14 +27,18 @@ class IntervalMask {
   TS_PORTABLE LinearTiling<kKeyTile> keys() const { return {key_length_}; }
 
   TS_PORTABLE TileRuns key_tiles(int query_tile) const {
-    return array<TileRuns>(layout().key_runs(plan()))[query_tile];
+    static_assert(planned_query_tile(kPlan) % kQueryTile == 0, "no list is prepared for this height");
+    return array<TileRuns>(layout().key_runs(kPlan))[query_tile / (planned_query_tile(kPlan) / kQueryTile)];
   }
   TS_PORTABLE TileRuns query_tiles(int key_tile) const { return summary(key_tile).query_tiles(queries()); }
   TS_PORTABLE Cover cover(int query_tile, int key_tile) const {
     return summary(key_tile).cover(queries().tokens(query_tile));
   }
 
-  TS_PORTABLE int query_tile_at(int rank) const { return array<int>(layout().query_order(plan()))[rank]; }
+  TS_PORTABLE int query_tile_at(int rank) const {
+    static_assert(planned_query_tile(kPlan) == kQueryTile, "no order is prepared for this height");
+    return array<int>(layout().query_order(kPlan))[rank];
+  }
   TS_PORTABLE int key_tile_at(int rank) const { return array<int>(layout().key_order())[rank]; }
 
   TS_PORTABLE const Key* stored_keys(int key_tile) const { return array<Key>(0) + keys().origin(key_tile); }
@@ -47,11 +52,7 @@ class IntervalMask {
   TS_PORTABLE bool unseen(Key key) const { return key.hides_all(); }
 
  private:
-  TS_PORTABLE static constexpr int plan() {
-    static_assert(kQueryTile == planned_query_tile(0) || kQueryTile == planned_query_tile(1),
-                  "no schedule is prepared for this query tile height");
-    return kQueryTile == planned_query_tile(0) ? 0 : 1;
-  }
+  static constexpr int kPlan = kQueryTile == planned_query_tile(1) ? 1 : 0;
 
   TS_PORTABLE PlaneLayout layout() const { return {query_length_, key_length_}; }
   TS_PORTABLE KeyTileSummary summary(int key_tile) const {

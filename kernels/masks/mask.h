@@ -77,7 +77,7 @@ concept AttentionMask =
       mask.queries().token(i, i);
       mask.keys().token(i, i);
 
-      // Lists, with size() and operator[], that hold every tile that is not hidden. They may hold hidden ones
+      // Ascending lists, with size() and operator[], that hold every tile that is not hidden. They may hold hidden ones
       // too.
       mask.key_tiles(/*query_tile=*/i)[i];
       mask.query_tiles(/*key_tile=*/i)[i];

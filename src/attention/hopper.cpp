@@ -70,7 +70,6 @@ class Call {
         plan(make_plan(problem, direction, {device.sm_count, device.l2_bytes})),
         stream(stream),
         carver(workspace),
-        next_ticket(carver.take<int>(1)),
         q(place_like_q(problem.q)),
         k(place_like_k(problem.k)),
         v(place_like_k(problem.v)) {}
@@ -87,20 +86,19 @@ class Call {
   std::int64_t query_rows() const { return std::int64_t{problem.batch} * problem.heads * problem.query_length; }
   Sinks sinks() const { return {static_cast<const float*>(problem.sink), problem.sink_stride}; }
 
-  // Makes the operand readable, by copying it if need be.
-  AlignedRows fetch(const Placed& operand) const {
-    if (operand.copied) {
-      const auto& [data, batch, token, head, channel] = operand.source;
-      const std::int64_t chunks = elements(operand.tokens, operand.heads) / 8;
-      launch({.pass = Pass::kGather, .head_size = problem.head_size}, blocks_for(chunks),
-             GatherParams{static_cast<const std::uint16_t*>(data), operand.rows.data, batch, token, head, channel,
-                          chunks, operand.tokens, operand.heads});
-    }
-    return operand.rows;
+  // Copies the operand if it was given a place in the workspace.
+  void fetch(const Placed& operand) const {
+    if (!operand.copied) return;
+    const auto& [data, batch, token, head, channel] = operand.source;
+    const std::int64_t chunks = elements(operand.tokens, operand.heads) / 8;
+    launch({.pass = Pass::kGather, .head_size = problem.head_size}, blocks_for(chunks),
+           GatherParams{static_cast<const std::uint16_t*>(data), operand.rows.data, batch, token, head, channel,
+                        chunks, operand.tokens, operand.heads});
   }
 
   TensorMap tensor_map(const Placed& operand, int box_tokens) const {
-    const AlignedRows rows = fetch(operand);
+    if (operand.tokens == 0) return {};  // cannot be encoded, and is never read
+    const AlignedRows& rows = operand.rows;
     return runtime::make_tensor_map(problem.element, rows.data,
                                     {{problem.head_size, kElementBytes, kSlabColumns},
                                      {operand.tokens, rows.token_stride * kElementBytes, box_tokens},
@@ -123,8 +121,8 @@ class Call {
   }
 
   template <class Params>
-  void launch_main(const Params& params) const {
-    const auto blocks = static_cast<unsigned>(std::min(plan.schedule.tickets(), device.sm_count));
+  void launch_main(int tickets, const Params& params) const {
+    const auto blocks = static_cast<unsigned>(std::min(tickets, device.sm_count));
     runtime::kernel_for(plan.variant, device)
         .launch({.grid = {blocks}, .threads = plan.variant.threads(), .shared_bytes = kSm90SharedBytes}, stream,
                 params);
@@ -135,7 +133,6 @@ class Call {
   const Plan plan;
   const Stream stream;
   Carver carver;
-  int* const next_ticket;
   const Placed q;
   const Placed k;
   const Placed v;
@@ -165,7 +162,7 @@ void require_writable(const char* name, const Placed& output) {
 class ForwardCall : public Call {
  public:
   ForwardCall(const Problem& problem, void* workspace, Stream stream)
-      : Call(problem, Direction::kForward, workspace, stream) {}
+      : Call(problem, Direction::kForward, workspace, stream), next_ticket_(carver.take<int>(1)) {}
 
   void run(const Results& results) {
     const Placed out = place_like_q(results.out);
@@ -181,19 +178,23 @@ class ForwardCall : public Call {
       return;
     }
 
+    for (const Placed* input : {&q, &k, &v}) fetch(*input);
     const TileShape tile = plan.variant.tile();
-    runtime::zero_async(next_ticket, sizeof(int), stream);
-    launch_main(ForwardParams{.q = tensor_map(q, tile.queries),
+    runtime::zero_async(next_ticket_, sizeof(int), stream);
+    launch_main(plan.schedule.tickets(), ForwardParams{.q = tensor_map(q, tile.queries),
                               .k = tensor_map(k, tile.keys),
                               .v = tensor_map(v, tile.keys),
                               .out = tensor_map(out, kStoreRows),
                               .mask = problem.mask,
                               .schedule = plan.schedule,
-                              .next_ticket = next_ticket,
+                              .next_ticket = next_ticket_,
                               .lse = lse,
                               .sinks = sinks(),
-                              .scores = plan.scores});
+                              .scores = plan.scores, .heads_per_kv_head = problem.heads / problem.kv_heads});
   }
+
+ private:
+  int* const next_ticket_;
 };
 
 class BackwardCall : public Call {
@@ -211,7 +212,9 @@ class BackwardCall : public Call {
         d_lse_(row_values(gradients.d_lse)),
         d_sink_(static_cast<float*>(gradients.d_sink)),
         scratch_(carve_scratch()),
-        parts_per_head_(plan.schedule.streams_per_batch / problem.kv_heads),
+        progress_(carver.take<BackwardProgress>(1)),
+        opened_(carver.take<int>(query_tiles() + key_tiles())),
+        parts_per_head_(plan.schedule.streams.per_batch / problem.kv_heads),
         dkv_parts_(carver.take<float>(parts_per_head_ > 1 ? 2 * parts_per_head_ * kv_elements() : 0)) {
     require<Unsupported>(!gradients.deterministic,
                          "attention's backward pass on the GPU adds up dQ in no fixed order, so it cannot be "
@@ -227,13 +230,7 @@ class BackwardCall : public Call {
       zero(d_k_);
       zero(d_v_);
     } else {
-      const runtime::Grid tiles = {static_cast<unsigned>(problem.batch * problem.heads * scratch_.tiles)};
-      const Placed d_out = {d_out_.source, d_out_.tokens, d_out_.heads, fetch(d_out_), false};
-      launch({Pass::kDelta, problem.element, problem.head_size, tile_.queries}, tiles,
-             DeltaParams{fetch(out_), d_out.rows, lse_, d_lse_, scratch_, next_ticket});
-      if (problem.key_length != 0) differentiate(d_out);
-      launch({Pass::kDq, problem.element, problem.head_size, tile_.queries}, tiles,
-             DqParams{scratch_, d_q_.rows, static_cast<float>(problem.scale)});
+      differentiate();
     }
     if (d_sink_ != nullptr) {
       launch({.pass = Pass::kDsink, .query_tile = tile_.queries}, {static_cast<unsigned>(problem.heads)},
@@ -248,27 +245,43 @@ class BackwardCall : public Call {
 
   std::int64_t kv_elements() const { return elements(problem.key_length, problem.kv_heads); }
 
+  int query_tiles() const { return problem.batch * problem.heads * scratch_.tiles; }
+  int key_tiles() const { return plan.schedule.streams.count * plan.schedule.tiles; }
+
   QueryScratch carve_scratch() {
     const int tiles = ceil_div(problem.query_length, tile_.queries);
     const std::int64_t rows = std::int64_t{problem.batch} * problem.heads * tiles * tile_.queries;
-    return {carver.take<float>(2 * rows), carver.take<float>(rows * problem.head_size), problem.heads, tiles,
-            problem.query_length};
+    return {carver.take<float>(2 * rows), carver.take<float>(rows * problem.head_size), problem.heads, tiles};
   }
 
-  void differentiate(const Placed& d_out) const {
-    launch_main(BackwardParams{.q = tensor_map(q, tile_.queries),
+  void differentiate() const {
+    for (const Placed* input : {&q, &k, &v, &out_, &d_out_}) fetch(*input);
+    int* const warps_done = opened_ + query_tiles();
+    const auto* counters_end = reinterpret_cast<std::byte*>(warps_done + key_tiles());
+    runtime::zero_async(progress_, static_cast<std::size_t>(counters_end - reinterpret_cast<std::byte*>(progress_)), stream);
+    launch_main(std::max(plan.schedule.tickets(), query_tiles()),
+                BackwardParams{.q = tensor_map(q, tile_.queries),
                                .k = tensor_map(k, tile_.keys),
                                .v = tensor_map(v, tile_.keys),
-                               .d_out = tensor_map(d_out, tile_.queries),
+                               .out = tensor_map(out_, tile_.queries),
+                               .d_out = tensor_map(d_out_, tile_.queries),
                                .d_k = tensor_map(d_k_, kStoreRows),
                                .d_v = tensor_map(d_v_, kStoreRows),
+                               .out_rows = out_.rows,
+                               .d_out_rows = d_out_.rows,
+                               .d_q_rows = d_q_.rows,
+                               .lse = lse_,
+                               .d_lse = d_lse_,
                                .mask = problem.mask,
                                .schedule = plan.schedule,
-                               .next_ticket = next_ticket,
                                .scratch = scratch_,
+                               .progress = progress_,
+                               .opened = opened_,
+                               .warps_done = warps_done,
                                .dkv_parts = parts_per_head_ > 1 ? dkv_parts_ : nullptr,
                                .scores = plan.scores,
-                               .scale = static_cast<float>(problem.scale)});
+                               .scale = static_cast<float>(problem.scale),
+                               .heads_per_kv_head = problem.heads / problem.kv_heads});
     if (parts_per_head_ == 1) return;
     const std::int64_t quads = kv_elements() / 4;
     launch({Pass::kDkv, problem.element, problem.head_size}, {blocks_for(quads).x, 2},
@@ -286,6 +299,8 @@ class BackwardCall : public Call {
   const RowValues d_lse_;
   float* const d_sink_;
   const QueryScratch scratch_;
+  BackwardProgress* const progress_;
+  int* const opened_;  // and then warps_done
   const int parts_per_head_;
   float* const dkv_parts_;
 };

@@ -1,7 +1,6 @@
 #include "attention/hopper_plan.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <numbers>
 #include <numeric>
@@ -11,14 +10,13 @@
 namespace tilesieve::attention::hopper {
 namespace {
 
-static int tuned(const char* key, int value) { const char* t = getenv(key); return t ? atoi(t) : value; }
-
 // With fewer items than this for each SM, uneven ones leave SMs idle at the end.
 constexpr int kItemsPerSm = 3;
 
-// A mask can give one tile of a head all keys and the others a few. The last section then needs this many heads
-// for its light tiles to last as long as its heavy ones.
-constexpr int kUnevenTailStreams = 12;
+// An outlier that meets every tile lasts about as long as this many streams of a typical sparse mask.
+constexpr int kEarlyStreams = 12;
+// Outliers are few by nature: one rank in this many is examined.
+constexpr int kRanksPerEarlyRank = 32;
 
 ScoreForm score_form(const Problem& problem) {
   if (problem.softcap != 0) return ScoreForm::kSoftcapped;
@@ -47,7 +45,7 @@ int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
 std::int64_t streams_in_l2(const Problem& problem, Direction direction, int heads_per_stream, int l2_bytes) {
   const auto fitting = [&](std::int64_t tokens, int bytes_per_channel) {
     const std::int64_t bytes = std::max<std::int64_t>(tokens, 1) * problem.head_size * bytes_per_channel;
-    return std::max<std::int64_t>(l2_bytes / tuned("TS_L2", 3) / bytes, 1);
+    return std::max<std::int64_t>(l2_bytes / 3 / bytes, 1);
   };
   if (direction == Direction::kForward) {
     return fitting(problem.key_length, /*K and V*/ 4) * (problem.heads / problem.kv_heads);
@@ -69,18 +67,16 @@ Plan make_plan(const Problem& problem, Direction direction, Capacity capacity) {
   const int heads_per_stream = forward ? 1 : backward_heads_per_stream(problem, key_tiles, capacity.sm_count);
   const int streams_per_batch = problem.heads / heads_per_stream;
   const int streams = problem.batch * streams_per_batch;
-  const int section = static_cast<int>(
-      std::min<std::int64_t>(streams_in_l2(problem, direction, heads_per_stream, capacity.l2_bytes), streams));
-  const int tail = tuned("TS_TAIL", problem.mask_kind == MaskKind::kIntervals ? kUnevenTailStreams : 2);
+  const auto section = static_cast<int>(std::clamp<std::int64_t>(
+      streams, 1, streams_in_l2(problem, direction, heads_per_stream, capacity.l2_bytes)));
+  const int tiles = forward ? query_tiles : key_tiles;
+  const bool uneven = problem.mask_kind == MaskKind::kIntervals && section < std::min(streams, kEarlyStreams);
   return {variant,
           score_scale(problem),
-          {.tiles = forward ? query_tiles : key_tiles,
-           .streams = streams,
-           .streams_per_batch = streams_per_batch,
-           .heads_per_stream = heads_per_stream,
-           .heads_per_kv_head = problem.heads / problem.kv_heads,
-           .section_streams = section,
-           .tail_streams = std::min(std::max(section, tail), streams)}};
+          {.streams = {streams, streams_per_batch, heads_per_stream, section},
+           .tiles = tiles,
+           .early_streams = uneven ? std::min(streams, kEarlyStreams) : 0,
+           .early_ranks = ceil_div(tiles, kRanksPerEarlyRank)}};
 }
 
 }  // namespace tilesieve::attention::hopper

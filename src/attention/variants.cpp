@@ -36,13 +36,8 @@ Spelling spell(ScoreForm form) {
   return kForms.at(static_cast<std::size_t>(form));
 }
 
-Spelling spell(Pass pass) {
-  constexpr std::array<Spelling, 6> kPasses = {{{"delta", "delta.cuh"},
-                                                {"dq", "sm90_dq.cuh"},
-                                                {"dkv", "dkv.cuh"},
-                                                {"dsink", "dsink.cuh"},
-                                                {"gather", "gather.cuh"},
-                                                {"keyless", "keyless.cuh"}}};
+std::string_view spell(Pass pass) {
+  constexpr std::array<std::string_view, 4> kPasses = {"dkv", "dsink", "gather", "keyless"};
   return kPasses.at(static_cast<std::size_t>(pass));
 }
 
@@ -89,7 +84,7 @@ runtime::KernelSpec MainVariant::spec() const {
 }
 
 runtime::KernelSpec PassVariant::spec() const {
-  std::string name = concat("attention_", spell(pass).label);
+  std::string name = concat("attention_", spell(pass));
   std::string entry = "tilesieve::" + name;
   std::string arguments;
   const auto add = [&](const std::string& label, const std::string& code) {
@@ -100,7 +95,7 @@ runtime::KernelSpec PassVariant::spec() const {
   if (head_size != 0) add(concat('d', head_size), concat(head_size));
   if (query_tile != 0) add(concat('q', query_tile), concat(query_tile));
   if (!arguments.empty()) entry += arguments + '>';
-  return {name, concat("#include \"attention/", spell(pass).code, "\"\n"), entry};
+  return {name, concat("#include \"attention/", spell(pass), ".cuh\"\n"), entry};
 }
 
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
@@ -116,9 +111,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
           const int queries = backward.tile().queries;
           specs.push_back(MainVariant{Direction::kForward, element, size, mask, form}.spec());
           specs.push_back(backward.spec());
-          passes.insert({{Pass::kDelta, element, size, queries},
-                         {Pass::kDq, element, size, queries},
-                         {.pass = Pass::kDsink, .query_tile = queries}});
+          passes.insert({.pass = Pass::kDsink, .query_tile = queries});
         }
       }
     }

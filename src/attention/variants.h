@@ -38,7 +38,7 @@ struct MainVariant {
 
 // One of the memory-bound kernels around the main ones. What it does not depend on keeps its default.
 struct PassVariant {
-  enum class Pass : std::uint8_t { kDelta, kDq, kDkv, kDsink, kGather, kKeyless };
+  enum class Pass : std::uint8_t { kDkv, kDsink, kGather, kKeyless };
 
   Pass pass;
   std::optional<ElementType> element = std::nullopt;

@@ -19,10 +19,9 @@ from tilesieve.bench._machine import ARCHITECTURE
 def kernel_patterns(case: Case) -> list[str]:
     """The names of our kernels that a GPU case launches."""
     variant = f"bf16.d{case.head_size}"
-    passes = [f"attention_d*.{variant}*"]
     if kind := {"full": "dense", "causal": "causal"}.get(case.mask):
-        return [f"attention_*.{variant}.{kind}", *passes]
-    return [f"attention_*.{variant}.intervals", *passes, "mask_bounds.intervals", "mask_schedule"]
+        return [f"attention_*.{variant}.{kind}"]
+    return [f"attention_*.{variant}.intervals", "mask_bounds.intervals", "mask_schedule"]
 
 
 def _our_kernels(cases: Sequence[Case]) -> list[KernelSpec]:
