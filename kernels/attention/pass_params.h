@@ -1,21 +1,21 @@
 // What the host passes to the memory-bound kernels around the main ones.
 #pragma once
 
-#include "common/portable.h"
+#include "common/divisor.h"
 
 namespace tilesieve {
 
 inline constexpr int kPassThreads = 256;
 
-// A [batch, tokens, heads, size] tensor of 16-bit elements whose rows are contiguous and aligned to 16 bytes.
+// A [batch, tokens, heads, size] tensor whose rows are contiguous and aligned to 16 bytes. Strides count bytes.
 struct AlignedRows {
   void* data;
   int64_t batch_stride;
-  int64_t token_stride;
+  int64_t token_stride;  // below 2^32
   int64_t head_stride;
 
-  TS_PORTABLE uint16_t* row(int batch, int token, int head) const {
-    return static_cast<uint16_t*>(data) + batch * batch_stride + token * token_stride + head * head_stride;
+  TS_PORTABLE char* head(int batch, int head) const {
+    return static_cast<char*>(data) + batch * batch_stride + head * head_stride;
   }
 };
 
@@ -46,8 +46,8 @@ struct alignas(16) RowTerms {
 struct QueryScratch {
   void* row_terms;  // RowTerms
   void* dq_sums;    // floats, one for each query and channel
-  int heads;
-  int tiles;
+  Divisor heads;
+  Divisor tiles;
 
   TS_PORTABLE int index(int batch, int head, int tile) const { return (batch * heads + head) * tiles + tile; }
 
@@ -55,6 +55,17 @@ struct QueryScratch {
   TS_PORTABLE RowTerms<kQueryTile>& terms(int index) const {
     return static_cast<RowTerms<kQueryTile>*>(row_terms)[index];
   }
+};
+
+struct DeltaParams {
+  AlignedRows out;
+  AlignedRows d_out;
+  RowValues lse;
+  RowValues d_lse;
+  QueryScratch scratch;
+  int query_length;
+  int* counters;  // the main kernel's, to be zeroed
+  int64_t counter_count;
 };
 
 struct DsinkParams {

@@ -1,7 +1,7 @@
 // The order in which persistent blocks take their work.
 #pragma once
 
-#include "common/portable.h"
+#include "common/divisor.h"
 
 namespace tilesieve {
 
@@ -9,13 +9,15 @@ namespace tilesieve {
 // data fit in L2 together, and within a section all streams advance side by side, rank by rank.
 struct Streams {
   int count;
-  int per_batch;
-  int heads;  // of each
-  int per_section;
+  Divisor per_batch;
+  Divisor heads;  // of each
+  Divisor per_section;
+  // The short section comes first: the last needs all its light tiles to fill in around the heavy ones.
+  Divisor in_first_section = count % per_section;
 
   struct Section {
     int first;
-    int width;
+    Divisor width;
   };
   struct Place {
     int stream;
@@ -25,22 +27,16 @@ struct Streams {
   TS_PORTABLE int batch(int stream) const { return stream / per_batch; }
   TS_PORTABLE int first_head(int stream) const { return stream % per_batch * heads; }
 
-  // The short section comes first: the last needs all its light tiles to fill in around the heavy ones.
   TS_PORTABLE Section section(int stream) const {
-    const int end = stream + 1 + (count - 1 - stream) % per_section;
-    const int width = lesser(end, per_section);
-    return {end - width, width};
+    if (stream < in_first_section) return {0, in_first_section};
+    return {stream - (stream - in_first_section) % per_section, per_section};
   }
 
-  // Inverses of each other, for streams of `ranks` places each.
-  TS_PORTABLE Place place(int position, int ranks) const {
+  // For streams of `ranks` places each.
+  TS_PORTABLE Place place(int position, Divisor ranks) const {
     const auto [first, width] = section(position / ranks);
     const int within = position - first * ranks;
     return {first + within % width, within / width};
-  }
-  TS_PORTABLE int position(Place place, int ranks) const {
-    const auto [first, width] = section(place.stream);
-    return first * ranks + place.rank * width + place.stream - first;
   }
 };
 
@@ -50,11 +46,11 @@ struct Streams {
 // wait for items with lower tickets, as summing dQ in turn needs, however few blocks are resident.
 struct Schedule {
   Streams streams;
-  int tiles;  // of each stream
+  Divisor tiles;  // of each stream
   // A tile of global tokens can outlast a whole section, and would then run alone at the end of the launch. So
   // the top ranks of the last streams have a second, earlier ticket, which is the valid one for an outlier.
   int early_streams;
-  int early_ranks;
+  Divisor early_ranks;
 
   struct Ticket {
     Streams::Place place;

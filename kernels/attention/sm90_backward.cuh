@@ -4,11 +4,14 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/hidden_scores.cuh"
-#include "attention/sm90_query_chores.cuh"
+#include "attention/sm90_dq_sums.cuh"
 #include "attention/sm90_scheduler.cuh"
 #include "attention/softmax.cuh"
 #include "common/sm90_mma.cuh"
 
+#ifndef X_PARTS
+#define X_PARTS 2
+#endif
 namespace tilesieve {
 
 // Config gives Element, Mask (and with it the tile shape), kHeadSize and kScoreForm.
@@ -20,14 +23,18 @@ struct Sm90Backward {
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kQueryTile = Mask::kQueryTile;
   static constexpr int kKeyTile = Mask::kKeyTile;
-  using Chores = QueryChores<Element, kHeadSize, Mask>;
 
   static constexpr int kConsumerWarps = kKeyTile / kWarpRows;
   static constexpr int kThreads = kWarpgroupSize + kConsumerWarps * kWarpSize;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
+  using Dq = DqSums<Element, kHeadSize, Mask>;
   static constexpr int kStages = 2;
-  static_assert(Chores::kPieces == kConsumerWarps, "each consumer warp computes one piece of dQ");
+#ifndef X_LEAD
+#define X_LEAD 4
+#endif
+
+  static_assert(Dq::kPieces == kConsumerWarps, "each consumer warp computes one piece of dQ");
 
   struct Step {
     Visit visit;
@@ -64,34 +71,6 @@ struct Sm90Backward {
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
-  // The scheduler's view: from a key tile to query tiles, which must have been opened.
-  class Walk {
-   public:
-    TS_DEVICE Walk(const BackwardParams& params, int batch, int head)
-        : params_(params), mask_(params.mask, batch, head), first_index_(params.scratch.index(batch, head, 0)) {}
-
-    TS_DEVICE int tile_at(int rank) const { return mask_.key_tile_at(rank); }
-    TS_DEVICE auto candidates(int tile) const { return mask_.query_tiles(tile); }
-    TS_DEVICE Cover cover(int tile, int other) const { return mask_.cover(other, tile); }
-
-    template <class List>
-    TS_DEVICE void announce(int stream, const List& tiles) const {
-      Chores(params_).want(stream, tiles.size() == 0 ? 0 : tiles[tiles.size() - 1], tiles.size());
-    }
-
-    TS_DEVICE void await(int query_tile) const {
-#pragma unroll 1
-      for (int head = 0; head < params_.schedule.streams.heads; ++head) {
-        Chores(params_).await_open(first_index_ + head * params_.scratch.tiles + query_tile);
-      }
-    }
-
-   private:
-    const BackwardParams& params_;
-    Mask mask_;
-    int first_index_;
-  };
-
   // The loader warp. An item's query heads all visit the same tiles, and add to the same dK and dV.
   TS_DEVICE static void load(const BackwardParams& params, Shared& shared) {
     uint32_t items = 0;
@@ -108,8 +87,10 @@ struct Sm90Backward {
           shared.items[items % kStages] = item;
           arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(KeyStage));
           if (item.tile >= 0) {
-            load_tile(shared.keys[items % kStages].k, params.k, keys, arrived);
+            load_tile(shared.keys[items % kStages].k, params.k, keys, arrived, kUsedOnce);
+#ifndef X_NOVPF
             prefetch_tile_to_l2<kHeadSize>(params.v, keys);
+#endif
           }
         }
         if (item.tile < 0) return;
@@ -117,7 +98,7 @@ struct Sm90Backward {
 
       const int count = batch.count * params.schedule.streams.heads;
       for (int done = 0, i = 0, head = item.head; done < count; ++done, ++step) {
-        if (done == greater(count - Scheduler::kLead, 0)) shared.scheduler.request_next(received);
+        if (done == greater(count - X_LEAD, 0)) shared.scheduler.request_next(received);
         const Visit visit = batch.visit.from_lane(i).placed(starts_item, batch.ends_item && done == count - 1);
         const TileOrigin queries = {mask.queries().origin(visit.tile()), head, item.batch};
         const uint32_t stage = step % kStages;
@@ -139,7 +120,7 @@ struct Sm90Backward {
           Barrier& v_arrived = shared.v_ring.acquire(items++, "the V buffer");
           if (elected()) {
             v_arrived.arrive_expecting(sizeof(shared.v));
-            load_tile(shared.v, params.v, keys, v_arrived);
+            load_tile(shared.v, params.v, keys, v_arrived, kUsedOnce);
           }
         }
 
@@ -216,36 +197,39 @@ struct Sm90Backward {
       shared_.d_out_ring.wait(step_, "dO");
       start_product<Element>(d_p, rows_of(shared_.v, warpgroup() * kWarpgroupRows), rows_of(d_out));
       const Visit visit = step.visit.from_lane(0);
-      differentiate_softmax(p, d_p, visit, shared_.row_terms[stage]);
+      Hidden hidden;
+      if (visit.partial()) {
+        hidden.gather([&](int first) { return mask(item_).hidden_queries(key_, visit.tile(), first); });
+      }
+      finish_products<0>(p, d_p);
+      shape_scores<Config::kScoreForm>(p, params_.scores);
+      if (visit.partial()) hidden.fill(p, -kInfinity);
 
-      Fragment<Element, kQueryTile> weights;
       Fragment<Element, kQueryTile> d_s;
-      weights.pack(p);
-      d_s.pack(d_p);
-      pin(weights);
-#ifdef X_DVFIRST
-      start_product<Element>(d_v_, weights, columns_of(d_out), !visit.first());
-#endif
-      d_s.store_transposed(d_scores, first_key());
-#ifndef X_LATEFENCE
+      constexpr int kPartBlocks = d_s.kBlocks / X_PARTS;
+      Fragment<Element, kQueryTile / X_PARTS> weights[X_PARTS];
+#pragma unroll
+      for (int part = 0; part < X_PARTS; ++part) {
+#pragma unroll
+        for (int i = 0; i < kPartBlocks; ++i) {
+          const int block = part * kPartBlocks + i;
+          differentiate_softmax(p, d_p, block, shared_.row_terms[stage]);
+          weights[part].pack_block(i, p, block);
+          d_s.pack_block(block, d_p, block);
+          d_s.store_transposed(d_scores, first_key(), block, block + 1);
+        }
+        start_product<Element>(d_v_, weights[part], columns_of(d_out).from_block(part * kPartBlocks), part > 0 || !visit.first());
+      }
       fence_for_async_readers();
       shared_.d_scores_stored.arrive_as_warp();
-#endif
-#ifndef X_DVFIRST
-      start_product<Element>(d_v_, weights, columns_of(d_out), !visit.first());
-#endif
-#ifdef X_LATEFENCE
-      fence_for_async_readers();
-      shared_.d_scores_stored.arrive_as_warp();
-#endif
       if (visit.last()) shared_.v_ring.release(item_);
 
       // dK comes last, to keep the tensor cores busy while dQ is sent off.
-      Accumulator<DqPiece::kChannels> d_q;
+      Accumulator<kSlabColumns> d_q;
       const int piece = warpgroup() * kWarpgroupWarps;
       shared_.d_scores_stored.wait(step_, "the other warps' dS");
-      start_product<Element>(d_q, rows_of(d_scores, Chores::first_query(piece)),
-                             columns_of(k(), Chores::first_channel(piece)));
+      start_product<Element>(d_q, rows_of(d_scores, Dq::first_query(piece)),
+                             columns_of(k(), Dq::first_channel(piece)));
       start_product<Element>(d_k_, d_s, columns_of(q), !visit.first());
       if (visit.first()) retire_previous_item();
       await_departure();
@@ -254,43 +238,26 @@ struct Sm90Backward {
       shared_.d_out_ring.release(step_);
       DqPiece& outbox = shared_.outboxes[warp_].d_q;
       outbox.store(d_q);
-      send_terms(outbox, Chores(params_).sums(uniform(step.scratch_index)) + warp_);
+      send_terms(outbox, Dq(params_).pieces(uniform(step.scratch_index)) + warp_);
 
       finish_products<0>(d_k_);
       shared_.q_ring.release(step_++);
       return visit;
     }
 
-    // Takes the two products in flight, K Q^T and V dO^T, and leaves P and dS in their places.
-    TS_DEVICE void differentiate_softmax(Scores& p, Scores& d_p, Visit visit, const RowTerms<kQueryTile>& terms) {
+    // Turns 16 queries' scores into P, and their dP into dS.
+    TS_DEVICE void differentiate_softmax(Scores& p, Scores& d_p, int block, const RowTerms<kQueryTile>& terms) {
       const auto of_query = [](const float* term, int column) {
         const float2 pair = reinterpret_cast<const float2*>(term + Scores::first_column())[column / 2 * 4];
         return column % 2 == 0 ? pair.x : pair.y;
       };
 
-      Hidden hidden;
-      if (visit.partial()) {
-        hidden.gather([&](int first) { return mask(item_).hidden_queries(key_, visit.tile(), first); });
-      }
-#ifdef X_PRE
-      float lse2[Scores::kOwnColumns];
-#pragma unroll
-      for (int i = 0; i < Scores::kOwnColumns; ++i) { lse2[i] = of_query(terms.lse2, i); cute::warpgroup_fence_operand(lse2[i]); }
-#endif
-      finish_products<1>(p);
-      shape_scores<Config::kScoreForm>(p, params_.scores);
-      if (visit.partial()) hidden.fill(p, -kInfinity);
-
-      finish_products<0>(d_p);
       p.for_each([&](float& score, int row, int column) {
+        if (column / 4 != block) return;
         float gradient = d_p(row, column) - of_query(terms.delta, column);
         // Saturating keeps the cap's slope finite at a hidden score.
         if constexpr (Config::kScoreForm == ScoreForm::kSoftcapped) gradient *= __saturatef(1 - score * score);
-#ifdef X_PRE
-        score = fast_exp2(score * params_.scores.outer - lse2[column]);
-#else
         score = fast_exp2(score * params_.scores.outer - of_query(terms.lse2, column));
-#endif
         d_p(row, column) = score * gradient;
       });
     }
@@ -335,7 +302,7 @@ struct Sm90Backward {
     TS_DEVICE void retire_previous_item() {
       if (item_ == 0) return;
       await_delivery();
-      Chores(params_).report_done(item(item_ - 1).stream, item(item_ - 1).tile);
+      Dq(params_).report_done(item(item_ - 1).stream, item(item_ - 1).tile);
       shared_.k_ring.release(item_ - 1);
     }
 
@@ -368,23 +335,22 @@ __global__ void __launch_bounds__(Sm90Backward<Config>::kThreads, 1)
   }
   publish_barriers();
 
+  // Two warps close query tiles from the start, and the consumers join them once they are done.
+  const typename Kernel::Dq d_q(params);
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-    const typename Kernel::Chores chores(params);
     if (warp == 0) {
       Kernel::load(params, shared);
     } else if (warp == 1) {
-      shared.scheduler.template run<typename Kernel::Walk>(params, &params.progress->next_item);
-      chores.want_all();
-    } else if (warp == 2) {
-      chores.run_opener();
+      shared.scheduler.template run<FromKeyTile<typename Kernel::Mask>>(params, [&] { return draw_ticket(&params.progress->next_item); });
     } else {
-      chores.run_closer();
+      d_q.close_remaining();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
     typename Kernel::Consumer(params, shared, warp - kWarpgroupWarps).run();
+    d_q.close_remaining();
   }
 }
 

@@ -22,7 +22,10 @@ struct Sm90Forward {
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kQueryTile = Mask::kQueryTile;
   static constexpr int kKeyTile = Mask::kKeyTile;
-  static constexpr int kConsumers = kQueryTile / kWarpgroupRows;
+  // A query tile too tall for one block is shared by a cluster, which fetches each K and V once.
+  static constexpr int kBlocks = kQueryTile == 256 ? 2 : 1;
+  static constexpr int kBlockRows = kQueryTile / kBlocks;
+  static constexpr int kConsumers = kBlockRows / kWarpgroupRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
@@ -44,7 +47,7 @@ struct Sm90Forward {
   static constexpr int kItemSlots = 4;
 
   struct Shared {
-    SharedTile<kQueryTile, kHeadSize> q[kQueryStages];
+    SharedTile<kBlockRows, kHeadSize> q[kQueryStages];
     SharedTile<kKeyTile, kHeadSize> k[kStages];
     SharedTile<kKeyTile, kHeadSize> v[kStages];
     SharedTile<kWarpRows, kHeadSize> outboxes[kConsumerWarps];
@@ -52,23 +55,14 @@ struct Sm90Forward {
     WorkItem items[kItemSlots];                                          // arrive with Q
     Visit visits[kStages];                                               // arrive with K
     Ring<kQueryStages> q_ring;
-    Ring<kStages> k_ring;
-    Ring<kStages> v_ring;
+    Ring<kStages, kBlocks> k_ring;
+    Ring<kStages, kBlocks> v_ring;
     Scheduler scheduler;
+    PairedTickets paired_tickets;
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
-  // The scheduler's view: from a query tile to key tiles.
-  struct Walk {
-    Mask mask;
-
-    TS_DEVICE Walk(const ForwardParams& params, int batch, int head) : mask(params.mask, batch, head) {}
-    TS_DEVICE int tile_at(int rank) const { return mask.query_tile_at(rank); }
-    TS_DEVICE auto candidates(int tile) const { return mask.key_tiles(tile); }
-    TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(tile, other); }
-    TS_DEVICE void announce(int /*stream*/, const auto& /*tiles*/) const {}
-    TS_DEVICE void await(int /*key_tile*/) const {}
-  };
+  TS_DEVICE static int first_block_row() { return blockIdx.x % kBlocks * kBlockRows; }
 
   // The loader warp. V trails K by one visit, which is the order in which the consumers need and free them.
   TS_DEVICE static void load(const ForwardParams& params, Shared& shared) {
@@ -80,7 +74,7 @@ struct Sm90Forward {
       Barrier& arrived = shared.v_ring.acquire(step - 1, "a free V stage");
       if (elected()) {
         arrived.arrive_expecting(sizeof(shared.v[0]));
-        load_tile(shared.v[(step - 1) % kStages], params.v, trailing, arrived);
+        load_shared_tile<kBlocks>(shared.v[(step - 1) % kStages], params.v, trailing, arrived);
       }
     };
 
@@ -95,11 +89,11 @@ struct Sm90Forward {
           shared.items[items % kItemSlots] = item;
           arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(shared.q[0]));
           if (item.tile >= 0) {
-            const TileOrigin origin = {mask.queries().origin(item.tile), item.head, item.batch};
-            load_tile(shared.q[items % kQueryStages], params.q, origin, arrived);
+            const TileOrigin origin = {mask.queries().origin(item.tile) + first_block_row(), item.head, item.batch};
+            load_tile(shared.q[items % kQueryStages], params.q, origin, arrived, kUsedOnce);
           }
         }
-        if (item.tile < 0) return load_trailing_v();
+        if (item.tile < 0) break;
         ++items;
       }
 
@@ -113,7 +107,7 @@ struct Sm90Forward {
           const bool with_keys = Mask::kStoresKeys && visit.partial();
           shared.visits[stage] = visit;
           arrived.arrive_expecting(sizeof(shared.k[0]) + (with_keys ? sizeof(shared.keys[0]) : 0));
-          load_tile(shared.k[stage], params.k, origin, arrived);
+          load_shared_tile<kBlocks>(shared.k[stage], params.k, origin, arrived);
           if constexpr (Mask::kStoresKeys) {
             if (with_keys) load_bytes(shared.keys[stage], mask.stored_keys(visit.tile()), arrived);
           }
@@ -123,6 +117,9 @@ struct Sm90Forward {
         starts_item = visit.last();
       }
     }
+    load_trailing_v();
+    shared.k_ring.outlast_consumers(step);
+    shared.v_ring.outlast_consumers(step);
   }
 
   // A warpgroup that owns 64 query rows. All its items form one stream of steps. A step starts the scores of one
@@ -182,7 +179,7 @@ struct Sm90Forward {
 
    private:
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
-    TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
+    TS_DEVICE int first_row() const { return first_block_row() + warp_ * kWarpRows; }
     TS_DEVICE const WorkItem& item(uint32_t index) const { return shared_.items[index % kItemSlots]; }
 
     // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
@@ -194,7 +191,7 @@ struct Sm90Forward {
       shared_.q_ring.wait(item_, "Q");
       if (uniform(item(item_).tile) < 0) return false;
       if constexpr (kQueryInRegisters) {
-        query_.load(shared_.q[0], first_row());
+        query_.load(shared_.q[0], warp_ * kWarpRows);
         shared_.q_ring.release(item_);
       }
       return true;
@@ -289,6 +286,7 @@ struct Sm90Forward {
       float output_scale[2];
       close_rows(output_scale);
       finish_products<0>(output_);
+      shared_.v_ring.release(step_ - 1);
       store_output(output_scale);
       await_departure();
     }
@@ -324,8 +322,9 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
     shared.k_ring.init(Kernel::kConsumerWarps);
     shared.v_ring.init(Kernel::kConsumerWarps);
     shared.scheduler.init();
+    if constexpr (Kernel::kBlocks > 1) shared.paired_tickets.init();
   }
-  publish_barriers();
+  publish_barriers<Kernel::kBlocks>();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
@@ -333,7 +332,11 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
     if (warp == 0) {
       Kernel::load(params, shared);
     } else if (warp == 1) {
-      shared.scheduler.template run<typename Kernel::Walk>(params, params.next_ticket);
+      uint32_t round = 0;
+      shared.scheduler.template run<FromQueryTile<typename Kernel::Mask>>(params, [&] {
+        if constexpr (Kernel::kBlocks == 1) return draw_ticket(params.next_ticket);
+        return shared.paired_tickets.next(round++, params.next_ticket, params.schedule.tickets());
+      });
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();

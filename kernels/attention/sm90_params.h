@@ -33,42 +33,34 @@ struct ForwardParams {
   float* lse;
   Sinks sinks;
   ScoreScale scores;
-  int heads_per_kv_head;
+  Divisor heads_per_kv_head;
 };
 
 // Ticket counters, on separate cache lines. Zero at launch.
 struct BackwardProgress {
   alignas(128) int next_item;
-  alignas(128) int next_to_open;
   alignas(128) int next_to_close;
-  alignas(128) int wanted;  // query tiles with lower tickets may be opened
 };
 
 struct BackwardParams {
   TensorMap q;
   TensorMap k;
   TensorMap v;
-  TensorMap out;
   TensorMap d_out;
   TensorMap d_k;
   TensorMap d_v;
-  AlignedRows out_rows;
-  AlignedRows d_out_rows;
-  AlignedRows d_q_rows;
-  RowValues lse;
-  RowValues d_lse;
+  AlignedRows d_q;
   MaskParams mask;
   Schedule schedule;
   QueryScratch scratch;
   BackwardProgress* progress;
-  int* opened;      // a flag for each query tile of the scratch; zero at launch
   int* warps_done;  // [streams, key tiles]; zero at launch
   // Null unless several streams share a KV head. Then each leaves its part of dK and dV here, in float32:
   // [2, streams, keys, size].
   float* dkv_parts;
   ScoreScale scores;
   float scale;
-  int heads_per_kv_head;
+  Divisor heads_per_kv_head;
 };
 
 }  // namespace tilesieve

@@ -45,6 +45,57 @@ struct VisitBatch {
   Visit visit;
 };
 
+// A mask, read from the side of the work items.
+template <class Mask>
+struct FromQueryTile {
+  Mask mask;
+
+  TS_DEVICE int tile_at(int rank) const { return mask.query_tile_at(rank); }
+  TS_DEVICE auto candidates(int tile) const { return mask.key_tiles(tile); }
+  TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(tile, other); }
+};
+
+template <class Mask>
+struct FromKeyTile {
+  Mask mask;
+
+  TS_DEVICE int tile_at(int rank) const { return mask.key_tile_at(rank); }
+  TS_DEVICE auto candidates(int tile) const { return mask.query_tiles(tile); }
+  TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(other, tile); }
+};
+
+// Gives the two blocks of a cluster the same tickets: block 0 draws them and passes them on. Lives in shared memory.
+class PairedTickets {
+ public:
+  TS_DEVICE void init() {
+    passed_.init(1);
+    taken_.init(1);
+  }
+
+  // The first ticket from `end` up must be the last that is asked for.
+  TS_DEVICE int next(uint32_t round, int* counter, int end) {
+    if (blockIdx.x % 2 == 0) {
+      taken_.wait(round - 1, "the other block to take its ticket");
+      const int ticket = draw_ticket(counter);
+      if (elected()) {
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];"
+                     ::"r"(address_in(1, &ticket_)), "r"(ticket), "r"(address_in(1, &passed_)) : "memory");
+      }
+      return ticket;
+    }
+    if (elected()) passed_.arrive_expecting(sizeof(ticket_));
+    passed_.wait(round, "the other block's ticket");
+    const int ticket = uniform(ticket_);
+    if (ticket < end && elected()) taken_.arrive_in(0);
+    return ticket;
+  }
+
+ private:
+  int ticket_;
+  Barrier passed_;
+  Barrier taken_;
+};
+
 // Lives in shared memory. Whole warps call its methods.
 class Scheduler {
  public:
@@ -54,15 +105,13 @@ class Scheduler {
 
   TS_DEVICE void init() { mailbox_.init(1); }
 
-  // A Walk reads one stream's mask from the side of the work items:
-  //   tile_at(rank), candidates(tile), cover(tile, other)  as in AttentionMask;
-  //   announce(stream, candidates) and await(other)        for tiles whose data is not there from the start.
-  template <class Walk, class Params>
-  TS_DEVICE void run(const Params& params, int* next_ticket) {
+  // Walk is FromQueryTile or FromKeyTile.
+  template <class Walk, class Params, class Draw>
+  TS_DEVICE void run(const Params& params, Draw next_ticket) {
     const Schedule& schedule = params.schedule;
     for (uint32_t sent = 0;;) {
       mailbox_.acquire(sent, "the loader's request for work");
-      const int number = draw_ticket(next_ticket);
+      const int number = next_ticket();
       if (number >= schedule.tickets()) {
         if (lane_index() == 0) item_.tile = -1;
         return send(sent, 0, {}, true);
@@ -71,33 +120,27 @@ class Scheduler {
       const auto [stream, rank] = ticket.place;
       const int batch = schedule.streams.batch(stream);
       const int head = schedule.streams.first_head(stream);
-      const Walk walk(params, batch, head);
+      const Walk walk{{params.mask, batch, head}};
       if (!schedule.is_valid(ticket, [&](int of) { return walk.candidates(walk.tile_at(of)).size(); })) continue;
 
       const int tile = walk.tile_at(rank);
       const auto candidates = walk.candidates(tile);
-      walk.announce(stream, candidates);
       if (lane_index() == 0) item_ = {stream, batch, head, head / params.heads_per_kv_head, tile};
 
       // A batch is held back until it is known whether another follows.
       uint32_t held_lanes = 0;
       Visit held(0, true);
-      const auto send_held = [&](bool ends_item) {
-        if (held_lanes >> lane_index() & 1) walk.await(held.tile());
-        send(sent++, held_lanes, held, ends_item);
-      };
       for (int first = 0; first < candidates.size(); first += kWarpSize) {
         const int index = first + lane_index();
         const Cover cover = index < candidates.size() ? walk.cover(tile, candidates[index]) : Cover::kHidden;
         const uint32_t lanes = __ballot_sync(kAllLanes, cover != Cover::kHidden);
         if (lanes == 0) continue;
-        if (held_lanes != 0) send_held(false);
+        if (held_lanes != 0) send(sent++, held_lanes, held, false);
         held_lanes = lanes;
         held = Visit(candidates[index], cover == Cover::kPartial);
       }
       // An item that sees nothing still owes its zeros. A masked visit to tile 0 makes them on the common path.
-      if (held_lanes == 0) held_lanes = 1;
-      send_held(true);
+      send(sent++, held_lanes != 0 ? held_lanes : 1, held, true);
     }
   }
 
@@ -110,7 +153,6 @@ class Scheduler {
 
  private:
   TS_DEVICE void send(uint32_t sent, uint32_t lanes, Visit visit, bool ends_item) {
-    __syncwarp();
     Barrier& delivered = mailbox_.acquire(sent, "the loader's request for tiles");
     if (lanes >> lane_index() & 1) visits_[__popc(lanes & low_bits(lane_index()))] = visit;
     if (lane_index() == 0) {

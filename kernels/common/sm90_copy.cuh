@@ -13,16 +13,39 @@ struct TileOrigin {
   int batch;
 };
 
+// What is used once leaves L2 first, and so spares what other blocks are about to read.
+using Reuse = cute::TMA::CacheHintSm90;
+inline constexpr Reuse kReadAgain = Reuse::EVICT_NORMAL;
+#ifdef X_NOHINT
+inline constexpr Reuse kUsedOnce = Reuse::EVICT_NORMAL;
+#else
+inline constexpr Reuse kUsedOnce = Reuse::EVICT_FIRST;
+#endif
+
 // One thread calls each of the loads.
 
 // Tokens past the end arrive as zeros, and count towards the barrier's bytes.
 template <class Tile>
-TS_DEVICE void load_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived) {
-  using namespace cuda::ptx;
+TS_DEVICE void load_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived, Reuse reuse = kReadAgain) {
 #pragma unroll
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+    cute::SM90_TMA_LOAD_4D::copy(&map, arrived.address(), static_cast<uint64_t>(reuse), tile.slabs[slab],
+                                 slab * kSlabColumns, at.token, at.head, at.batch);
+  }
+}
+
+// The same for a tile that all kBlocks of a cluster need. Each fetches one slab, for all of them.
+template <int kBlocks, class Tile>
+TS_DEVICE void load_shared_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived) {
+  if constexpr (kBlocks == 1) {
+    load_tile(tile, map, at, arrived);
+  } else {
+    static_assert(Tile::kSlabs == kBlocks, "the blocks must split the tile evenly");
+    using namespace cuda::ptx;
+    const int slab = blockIdx.x % kBlocks;
     const int coordinates[] = {slab * kSlabColumns, at.token, at.head, at.batch};
-    cp_async_bulk_tensor(space_cluster, space_global, tile.slabs[slab], &map, coordinates, arrived.address());
+    cp_async_bulk_tensor(space_cluster, space_global, tile.slabs[slab], &map, coordinates, arrived.address(),
+                         uint16_t{(1U << kBlocks) - 1});
   }
 }
 
@@ -40,6 +63,13 @@ TS_DEVICE void prefetch_tile_to_l2(const TensorMap& map, TileOrigin at) {
     cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, column, at.token, at.head, at.batch);
   }
 }
+
+TS_DEVICE void prefetch_bytes_to_l2(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+// The line's 128 bytes become undefined.
+TS_DEVICE void discard_line_from_l2(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // Each warp sends its own results from shared memory of its own, so sending needs no barrier among warps.
 
@@ -62,9 +92,10 @@ TS_DEVICE void send_rows(const Fragment<Element, kColumns>& rows, SharedTile<kWa
   send([&] {
 #pragma unroll
     for (int slab = 0; slab < kColumns / kSlabColumns; ++slab) {
-      const int coordinates[] = {slab * kSlabColumns, at.token, at.head, at.batch};
-      cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, coordinates,
-                                      through.slabs[slab]);
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
+          ::"l"(&map), "r"(slab * kSlabColumns), "r"(at.token), "r"(at.head), "r"(at.batch),
+          "r"(cute::cast_smem_ptr_to_uint(through.slabs[slab])), "l"(static_cast<uint64_t>(kUsedOnce)) : "memory");
     }
   });
 }

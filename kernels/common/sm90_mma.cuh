@@ -33,6 +33,8 @@ class SharedOperand {
     return uint64_t{high_} << 32 | (low_ + offset);
   }
 
+  TS_DEVICE SharedOperand from_block(int index) const { SharedOperand o = *this; o.low_ = block(index); return o; }
+
  private:
   // Descriptors count 16-byte units.
   static constexpr int kRowUnits = kSlabChunks;
@@ -93,14 +95,14 @@ TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumula
   using Left = cuda::std::remove_cvref_t<A>;
   using cute::SM90::GMMA::ScaleOut;
   constexpr bool kFromShared = requires { Left::kOrder; };
-  static_assert(Left::kBlocks == B::kBlocks, "the operands differ in depth");
+  static_assert(Left::kBlocks <= B::kBlocks, "the operands differ in depth");
 
   if constexpr (!kFromShared) pin(a);
   pin(c);
   cute::warpgroup_arrive();
   [&]<cuda::std::size_t... kIndex>(cuda::std::index_sequence<kIndex...>) {
 #pragma unroll
-    for (int i = 0; i < B::kBlocks; ++i) {
+    for (int i = 0; i < Left::kBlocks; ++i) {
       const ScaleOut keep = accumulate || i > 0 ? ScaleOut::One : ScaleOut::Zero;
       if constexpr (kFromShared) {
         Atoms::template Shared<Left::kOrder, B::kOrder>::fma(a.block(i), b.block(i), c.values[kIndex]..., keep);

@@ -37,14 +37,12 @@ TS_DEVICE void spin_until(Ready ready, [[maybe_unused]] const char* name) {
 // Counters in global memory, for exchanges among blocks.
 
 // One ticket for the whole warp.
-TS_DEVICE int draw_ticket(int* counter) { return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0); }
-
-TS_DEVICE void publish(int* counter, int value) {
-  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+TS_DEVICE int draw_ticket(int* counter) {
+  return __reduce_add_sync(kAllLanes, elected() ? atomicAdd(counter, 1) : 0);
 }
 
 TS_DEVICE void await_at_least(const int* counter, int value, const char* name) {
-  constexpr uint32_t kPauseNanoseconds = 500;
+  constexpr uint32_t kPauseNanoseconds = 400;
   spin_until(
       [&] {
         int seen;
@@ -64,6 +62,13 @@ struct NamedBarrier {
   TS_DEVICE void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
 };
 
+// Where a block of the cluster keeps its twin of an object in shared memory.
+TS_DEVICE uint32_t address_in(uint32_t block, const void* object) {
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(object));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+
 // An mbarrier in shared memory.
 class Barrier {
  public:
@@ -76,6 +81,11 @@ class Barrier {
   TS_DEVICE void arrive_as_warp() {
     __syncwarp();
     if (elected()) arrive();
+  }
+
+  // On this barrier's twin in a block of the cluster.
+  TS_DEVICE void arrive_in(uint32_t block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, this)) : "memory");
   }
 
   TS_DEVICE void arrive_expecting(uint32_t bytes) {
@@ -93,7 +103,8 @@ class Barrier {
 };
 
 // Hands kStages buffers from one producer to some consumer warps and back. Both sides number the loads from 0.
-template <int kStages>
+// With several kBlocks, each block's producer fills a part of the stage in all of them.
+template <int kStages, int kBlocks = 1>
 class Ring {
  public:
   TS_DEVICE static uint32_t stage(uint32_t load) { return load % kStages; }
@@ -101,7 +112,7 @@ class Ring {
   TS_DEVICE void init(int consumer_warps) {
     for (int i = 0; i < kStages; ++i) {
       full_[i].init(1);
-      empty_[i].init(consumer_warps);
+      empty_[i].init(consumer_warps * kBlocks);
     }
   }
 
@@ -112,7 +123,22 @@ class Ring {
   }
 
   TS_DEVICE void wait(uint32_t load, const char* name) { full_[stage(load)].wait(load / kStages, name); }
-  TS_DEVICE void release(uint32_t load) { empty_[stage(load)].arrive_as_warp(); }
+
+  TS_DEVICE void release(uint32_t load) {
+    if constexpr (kBlocks == 1) {
+      empty_[stage(load)].arrive_as_warp();
+    } else {
+      __syncwarp();
+      if (lane_index() < kBlocks) empty_[stage(load)].arrive_in(lane_index());
+    }
+  }
+
+  // A block may not exit while others have yet to arrive on its barriers.
+  TS_DEVICE void outlast_consumers(uint32_t loads) {
+    if constexpr (kBlocks > 1) {
+      for (int i = 0; i < kStages; ++i) acquire(loads + i, "the cluster's last releases");
+    }
+  }
 
  private:
   Barrier full_[kStages];
@@ -120,9 +146,15 @@ class Ring {
 };
 
 // Ends a block's prologue, in which one thread has initialised the barriers.
+template <int kBlocks = 1>
 TS_DEVICE void publish_barriers() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
-  __syncthreads();
+  if constexpr (kBlocks == 1) {
+    __syncthreads();
+  } else {
+    cuda::ptx::barrier_cluster_arrive();
+    cuda::ptx::barrier_cluster_wait();
+  }
 }
 
 }  // namespace tilesieve

@@ -76,6 +76,13 @@ struct Fragment {
     }
   }
 
+  template <int kSourceColumns>
+  TS_DEVICE void pack_block(int block, const Accumulator<kSourceColumns>& source, int source_block) {
+    const float* values = source.values + 8 * source_block;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) blocks[block][i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
+  }
+
   template <class Tile>
   TS_DEVICE void load(Tile& tile, int first_row) {
 #pragma unroll
@@ -96,11 +103,11 @@ struct Fragment {
 
   // Our columns become the tile's rows, and our 16 rows its columns from `first_column`.
   template <class Tile>
-  TS_DEVICE void store_transposed(Tile& tile, int first_column) const {
+  TS_DEVICE void store_transposed(Tile& tile, int first_column, int begin = 0, int end = kBlocks) const {
     auto* chunk = &tile.chunk(lane_index() / 16 * 8 + lane_index() % 8,
                               first_column + lane_index() / 8 % 2 * 8);
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
+    for (int i = begin; i < end; ++i) {
       const auto& [a, b, c, d] = blocks[i];
       cute::SM90_U16x8_STSM_T::copy(a, b, c, d, chunk[i * 16 * kSlabChunks]);
     }

@@ -11,10 +11,17 @@ inline constexpr uint32_t kAllLanes = ~0U;
 TS_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // For addresses that are cheaper to work out again in a loop than to keep in registers.
-TS_DEVICE int unhoisted_lane_index() {
-  int lane;
+TS_DEVICE uint32_t unhoisted_lane_index() {
+  uint32_t lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
+}
+
+// Hides how a pointer was made, so that the compiler keeps it instead of working it out again in each round.
+template <class T>
+TS_DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }
 
 // For a value that all lanes share. Told so, the compiler moves what depends on it to the uniform datapath.

@@ -1,7 +1,7 @@
 // What the attention engine asks of a mask. The GPU kernels, the CPU back end and the tests share this code.
 #pragma once
 
-#include "common/portable.h"
+#include "common/divisor.h"
 
 namespace tilesieve {
 
@@ -62,7 +62,7 @@ struct MaskParams {
   const int* planes;
   int64_t batch_stride;  // in words; 0 if the batch shares its planes
   int64_t plane_stride;
-  int heads_per_plane;  // consecutive query heads that read one plane
+  Divisor heads_per_plane;  // consecutive query heads that read one plane
 };
 
 // The mask of one batch entry and one query head, cut into tiles of kQueryTile x kKeyTile slots.
@@ -77,7 +77,7 @@ concept AttentionMask =
       mask.queries().token(i, i);
       mask.keys().token(i, i);
 
-      // Ascending lists, with size() and operator[], that hold every tile that is not hidden. They may hold hidden ones
+      // Lists, with size() and operator[], that hold every tile that is not hidden. They may hold hidden ones
       // too.
       mask.key_tiles(/*query_tile=*/i)[i];
       mask.query_tiles(/*key_tile=*/i)[i];

@@ -1,6 +1,7 @@
 #include "attention/hopper.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "attention/hopper_plan.h"
 #include "attention/pass_params.h"
@@ -14,6 +15,8 @@ using runtime::require;
 using Pass = PassVariant::Pass;
 
 constexpr std::int64_t kElementBytes = 2;
+constexpr std::int64_t kChunkBytes = 16;
+constexpr std::int64_t kChunkElements = kChunkBytes / kElementBytes;
 constexpr int kSlabColumns = 64;
 constexpr int kStoreRows = 16;  // each warp stores its own
 
@@ -90,7 +93,7 @@ class Call {
   void fetch(const Placed& operand) const {
     if (!operand.copied) return;
     const auto& [data, batch, token, head, channel] = operand.source;
-    const std::int64_t chunks = elements(operand.tokens, operand.heads) / 8;
+    const std::int64_t chunks = elements(operand.tokens, operand.heads) / kChunkElements;
     launch({.pass = Pass::kGather, .head_size = problem.head_size}, blocks_for(chunks),
            GatherParams{static_cast<const std::uint16_t*>(data), operand.rows.data, batch, token, head, channel,
                         chunks, operand.tokens, operand.heads});
@@ -101,9 +104,9 @@ class Call {
     const AlignedRows& rows = operand.rows;
     return runtime::make_tensor_map(problem.element, rows.data,
                                     {{problem.head_size, kElementBytes, kSlabColumns},
-                                     {operand.tokens, rows.token_stride * kElementBytes, box_tokens},
-                                     {operand.heads, rows.head_stride * kElementBytes, 1},
-                                     {problem.batch, rows.batch_stride * kElementBytes, 1}});
+                                     {operand.tokens, rows.token_stride, box_tokens},
+                                     {operand.heads, rows.head_stride, 1},
+                                     {problem.batch, rows.batch_stride, 1}});
   }
 
   void zero(const Placed& output) const {
@@ -122,9 +125,10 @@ class Call {
 
   template <class Params>
   void launch_main(int tickets, const Params& params) const {
-    const auto blocks = static_cast<unsigned>(std::min(tickets, device.sm_count));
+    const int cluster = plan.variant.blocks();
+    const auto blocks = static_cast<unsigned>(std::min(tickets, device.sm_count / cluster) * cluster);
     runtime::kernel_for(plan.variant, device)
-        .launch({.grid = {blocks}, .threads = plan.variant.threads(), .shared_bytes = kSm90SharedBytes}, stream,
+        .launch({.grid = {blocks}, .threads = plan.variant.threads(), .shared_bytes = kSm90SharedBytes, .cluster = static_cast<unsigned>(cluster)}, stream,
                 params);
   }
 
@@ -140,17 +144,15 @@ class Call {
  private:
   Placed place(const Operand& operand, int tokens, int heads) {
     // An axis of extent 1 may carry any stride, and the copy engine checks it all the same.
-    const std::int64_t size = problem.head_size;
-    const AlignedRows given = {operand.data, problem.batch > 1 ? operand.batch_stride : size,
-                               tokens > 1 ? operand.token_stride : size, heads > 1 ? operand.head_stride : size};
-    const auto followed = [](std::int64_t stride) { return stride > 0 && stride * kElementBytes % 16 == 0; };
-    if (elements(tokens, heads) == 0 ||
-        (runtime::is_aligned(operand.data, 16) && operand.channel_stride == 1 && followed(given.batch_stride) &&
-         followed(given.token_stride) && followed(given.head_stride))) {
-      return {operand, tokens, heads, given, false};
-    }
-    const AlignedRows copy = {carver.take<std::uint16_t>(elements(tokens, heads)), size * heads * tokens,
-                              size * heads, size};
+    const std::int64_t row = problem.head_size * kElementBytes;
+    const auto bytes = [&](int extent, std::int64_t stride) { return extent > 1 ? stride * kElementBytes : row; };
+    const AlignedRows given = {operand.data, bytes(problem.batch, operand.batch_stride), bytes(tokens, operand.token_stride), bytes(heads, operand.head_stride)};
+    const auto followed = [](std::int64_t stride) { return stride > 0 && stride % kChunkBytes == 0; };
+    const bool usable = runtime::is_aligned(operand.data, kChunkBytes) && operand.channel_stride == 1 &&
+                        followed(given.batch_stride) && followed(given.token_stride) && followed(given.head_stride) &&
+                        std::in_range<std::uint32_t>(given.token_stride);
+    if (usable || elements(tokens, heads) == 0) return {operand, tokens, heads, given, false};
+    const AlignedRows copy = {carver.take<std::uint16_t>(elements(tokens, heads)), row * heads * tokens, row * heads, row};
     return {operand, tokens, heads, copy, true};
   }
 };
@@ -181,7 +183,7 @@ class ForwardCall : public Call {
     for (const Placed* input : {&q, &k, &v}) fetch(*input);
     const TileShape tile = plan.variant.tile();
     runtime::zero_async(next_ticket_, sizeof(int), stream);
-    launch_main(plan.schedule.tickets(), ForwardParams{.q = tensor_map(q, tile.queries),
+    launch_main(plan.schedule.tickets(), ForwardParams{.q = tensor_map(q, tile.queries / plan.variant.blocks()),
                               .k = tensor_map(k, tile.keys),
                               .v = tensor_map(v, tile.keys),
                               .out = tensor_map(out, kStoreRows),
@@ -213,7 +215,7 @@ class BackwardCall : public Call {
         d_sink_(static_cast<float*>(gradients.d_sink)),
         scratch_(carve_scratch()),
         progress_(carver.take<BackwardProgress>(1)),
-        opened_(carver.take<int>(query_tiles() + key_tiles())),
+        warps_done_(carver.take<int>(key_tiles())),
         parts_per_head_(plan.schedule.streams.per_batch / problem.kv_heads),
         dkv_parts_(carver.take<float>(parts_per_head_ > 1 ? 2 * parts_per_head_ * kv_elements() : 0)) {
     require<Unsupported>(!gradients.deterministic,
@@ -256,28 +258,22 @@ class BackwardCall : public Call {
 
   void differentiate() const {
     for (const Placed* input : {&q, &k, &v, &out_, &d_out_}) fetch(*input);
-    int* const warps_done = opened_ + query_tiles();
-    const auto* counters_end = reinterpret_cast<std::byte*>(warps_done + key_tiles());
-    runtime::zero_async(progress_, static_cast<std::size_t>(counters_end - reinterpret_cast<std::byte*>(progress_)), stream);
+    launch({Pass::kDelta, problem.element, problem.head_size, tile_.queries}, {static_cast<unsigned>(query_tiles())},
+           DeltaParams{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, problem.query_length, &progress_->next_item,
+                       std::int64_t{sizeof(BackwardProgress) / sizeof(int)} + key_tiles()});
     launch_main(std::max(plan.schedule.tickets(), query_tiles()),
                 BackwardParams{.q = tensor_map(q, tile_.queries),
                                .k = tensor_map(k, tile_.keys),
                                .v = tensor_map(v, tile_.keys),
-                               .out = tensor_map(out_, tile_.queries),
                                .d_out = tensor_map(d_out_, tile_.queries),
                                .d_k = tensor_map(d_k_, kStoreRows),
                                .d_v = tensor_map(d_v_, kStoreRows),
-                               .out_rows = out_.rows,
-                               .d_out_rows = d_out_.rows,
-                               .d_q_rows = d_q_.rows,
-                               .lse = lse_,
-                               .d_lse = d_lse_,
+                               .d_q = d_q_.rows,
                                .mask = problem.mask,
                                .schedule = plan.schedule,
                                .scratch = scratch_,
                                .progress = progress_,
-                               .opened = opened_,
-                               .warps_done = warps_done,
+                               .warps_done = warps_done_,
                                .dkv_parts = parts_per_head_ > 1 ? dkv_parts_ : nullptr,
                                .scores = plan.scores,
                                .scale = static_cast<float>(problem.scale),
@@ -300,7 +296,7 @@ class BackwardCall : public Call {
   float* const d_sink_;
   const QueryScratch scratch_;
   BackwardProgress* const progress_;
-  int* const opened_;  // and then warps_done
+  int* const warps_done_;  // right behind progress_, so that the two are zeroed as one
   const int parts_per_head_;
   float* const dkv_parts_;
 };

@@ -33,7 +33,7 @@ ScoreScale score_scale(const Problem& problem) {
 // unless that leaves too few items.
 int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
   int shared = problem.heads / problem.kv_heads;
-  if (problem.mask_kind == MaskKind::kIntervals) shared = std::gcd(shared, problem.mask.heads_per_plane);
+  if (problem.mask_kind == MaskKind::kIntervals) shared = std::gcd(shared, int{problem.mask.heads_per_plane});
   const std::int64_t single_head_items = std::int64_t{problem.batch} * problem.heads * tiles;
   int heads = static_cast<int>(std::clamp<std::int64_t>(single_head_items / (kItemsPerSm * sm_count), 1, shared));
   while (shared % heads != 0) --heads;

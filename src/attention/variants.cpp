@@ -37,7 +37,7 @@ Spelling spell(ScoreForm form) {
 }
 
 std::string_view spell(Pass pass) {
-  constexpr std::array<std::string_view, 4> kPasses = {"dkv", "dsink", "gather", "keyless"};
+  constexpr std::array<std::string_view, 5> kPasses = {"delta", "dkv", "dsink", "gather", "keyless"};
   return kPasses.at(static_cast<std::size_t>(pass));
 }
 
@@ -55,8 +55,10 @@ TileShape MainVariant::tile() const {
   return {tuned(tune, "X_Q=", head_size == 64 ? 128 : 64), 128};
 }
 
+int MainVariant::blocks() const { return tile().queries == 256 ? 2 : 1; }
+
 unsigned MainVariant::threads() const {
-  const int consumer_rows = direction == Direction::kForward ? tile().queries : tile().keys;
+  const int consumer_rows = direction == Direction::kForward ? tile().queries / blocks() : tile().keys;
   return static_cast<unsigned>(128 + 2 * consumer_rows);  // a producer warpgroup, and one for every 64 rows
 }
 
@@ -111,7 +113,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
           const int queries = backward.tile().queries;
           specs.push_back(MainVariant{Direction::kForward, element, size, mask, form}.spec());
           specs.push_back(backward.spec());
-          passes.insert({.pass = Pass::kDsink, .query_tile = queries});
+          passes.insert({{Pass::kDelta, element, size, queries}, {.pass = Pass::kDsink, .query_tile = queries}});
         }
       }
     }

@@ -32,13 +32,14 @@ struct MainVariant {
   auto operator<=>(const MainVariant&) const = default;
 
   TileShape tile() const;
+  int blocks() const;  // that share a tile, as a cluster
   unsigned threads() const;
   runtime::KernelSpec spec() const;
 };
 
 // One of the memory-bound kernels around the main ones. What it does not depend on keeps its default.
 struct PassVariant {
-  enum class Pass : std::uint8_t { kDkv, kDsink, kGather, kKeyless };
+  enum class Pass : std::uint8_t { kDelta, kDkv, kDsink, kGather, kKeyless };
 
   Pass pass;
   std::optional<ElementType> element = std::nullopt;

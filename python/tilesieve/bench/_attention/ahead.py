@@ -19,9 +19,10 @@ from tilesieve.bench._machine import ARCHITECTURE
 def kernel_patterns(case: Case) -> list[str]:
     """The names of our kernels that a GPU case launches."""
     variant = f"bf16.d{case.head_size}"
+    delta = f"attention_delta.{variant}.*"
     if kind := {"full": "dense", "causal": "causal"}.get(case.mask):
-        return [f"attention_*.{variant}.{kind}"]
-    return [f"attention_*.{variant}.intervals", "mask_bounds.intervals", "mask_schedule"]
+        return [f"attention_*.{variant}.{kind}", delta]
+    return [f"attention_*.{variant}.intervals", delta, "mask_bounds.intervals", "mask_schedule"]
 
 
 def _our_kernels(cases: Sequence[Case]) -> list[KernelSpec]:

@@ -1,0 +1,66 @@
+// The pass before the backward kernel. A block to each query tile writes its RowTerms and zeroes its sums of dQ.
+#pragma once
+
+#include "attention/pass_params.h"
+#include "common/numbers.cuh"
+#include "common/warp.cuh"
+#include "masks/mask.h"
+
+namespace tilesieve {
+
+template <class Element, int kHeadSize, int kQueryTile>
+__global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaParams params) {
+  constexpr int kRowLanes = kHeadSize / 8;
+  constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
+  constexpr int kRounds = kQueryTile / kRowsAtOnce;
+  static_assert(kQueryTile % kRowsAtOnce == 0 && kRounds <= kRowLanes, "the block must cover the tile evenly");
+
+  // Heads vary fastest, as they do in a contiguous tensor.
+  const QueryScratch& scratch = params.scratch;
+  const int block = blockIdx.x;
+  const int head = block % scratch.heads;
+  const int tile = block / scratch.heads % scratch.tiles;
+  const int batch = block / scratch.heads / scratch.tiles;
+  const int index = scratch.index(batch, head, tile);
+  const LinearTiling<kQueryTile> queries{params.query_length};
+  const int chunk = threadIdx.x % kRowLanes;
+  const int first_slot = threadIdx.x / kRowLanes;
+
+  uint4 out[kRounds];
+  uint4 d_out[kRounds];
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int token = greater(queries.token(tile, first_slot + round * kRowsAtOnce), 0);
+    const auto load = [&](const AlignedRows& rows) {
+      return __ldcs(reinterpret_cast<const uint4*>(rows.head(batch, head) + token * rows.token_stride) + chunk);
+    };
+    out[round] = load(params.out);
+    d_out[round] = load(params.d_out);
+  }
+
+  // Of the lanes that share a row, lane r reports on round r.
+  const int slot = first_slot + chunk * kRowsAtOnce;
+  const int token = chunk < kRounds ? queries.token(tile, slot) : -1;
+  const float lse = token < 0 ? -kInfinity : params.lse.at(batch, head, token);
+  float delta = token < 0 || params.d_lse.data == nullptr ? 0 : -params.d_lse.at(batch, head, token);
+
+  float4* sums = static_cast<float4*>(scratch.dq_sums) + int64_t{index} * (kQueryTile * kHeadSize / 4);
+#pragma unroll
+  for (int i = 0; i < 2 * kRounds; ++i) sums[i * kPassThreads + threadIdx.x] = {};
+  for (int64_t i = int64_t{block} * kPassThreads + threadIdx.x; i < params.counter_count; i += int64_t{gridDim.x} * kPassThreads) {
+    params.counters[i] = 0;
+  }
+
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const float sum = lane_sum<kRowLanes>(dot<Element>(out[round], d_out[round]));
+    if (round == chunk) delta += sum;
+  }
+  if (chunk < kRounds) {
+    RowTerms<kQueryTile>& terms = scratch.terms<kQueryTile>(index);
+    terms.lse2[slot] = lse == -kInfinity ? kInfinity : lse * kLog2E;
+    terms.delta[slot] = lse == -kInfinity ? 0 : delta;
+  }
+}
+
+}  // namespace tilesieve

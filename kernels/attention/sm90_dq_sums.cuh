@@ -1,0 +1,129 @@
+// The float32 sums of dQ, and the spare warps that round them. A query tile is closed as soon as every key tile
+// that it sees is done, while the tensor cores work on and often while its sums are still in L2.
+#pragma once
+
+#include "attention/sm90_params.h"
+#include "common/sm90_copy.cuh"
+
+namespace tilesieve {
+
+// One warp's 16 queries by 64 channels, as it lies in shared memory and in the scratch. The swizzle lets the
+// writer store registers without bank conflicts, and the reader gather eight adjacent channels.
+struct alignas(128) DqPiece {
+  static constexpr int kChunks = kSlabChunks;
+  static constexpr int kHalfQuads = kWarpSize / 2 * kChunks;
+
+  float4 quads[kWarpSize][kChunks];
+
+  // A lane's two rows by two columns of an eight-channel chunk.
+  TS_DEVICE float4& quad(uint32_t lane, uint32_t chunk) { return quads[lane][(chunk ^ lane) % kChunks]; }
+
+  // From quad(lane, chunk), for a lane that is a multiple of 4, to quad(lane + step, chunk) for a step below 4.
+  TS_DEVICE static const float4* of_later_lane(const float4* quad, int step) {
+    const uint64_t swizzled = reinterpret_cast<uint64_t>(quad) ^ step * sizeof(float4);
+    return reinterpret_cast<const float4*>(swizzled) + step * kChunks;
+  }
+
+  TS_DEVICE void store(const Accumulator<kSlabColumns>& d_q) {
+    const uint32_t lane = unhoisted_lane_index();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const float* values = d_q.values + 4 * chunk;
+      quad(lane, chunk) = {values[0], values[1], values[2], values[3]};
+    }
+  }
+};
+
+// Whole warps call the methods.
+template <class Element, int kHeadSize, class Mask>
+class DqSums {
+ public:
+  static constexpr int kQueryTile = Mask::kQueryTile;
+  static constexpr int kPieces = kQueryTile / kWarpRows * (kHeadSize / kSlabColumns);
+
+  TS_DEVICE static int first_query(uint32_t piece) { return piece * kWarpRows % kQueryTile; }
+  TS_DEVICE static int first_channel(uint32_t piece) { return piece * kWarpRows / kQueryTile * kSlabColumns; }
+
+  TS_DEVICE explicit DqSums(const BackwardParams& params) : params_(params) {}
+
+  TS_DEVICE DqPiece* pieces(int scratch_index) const {
+    return static_cast<DqPiece*>(params_.scratch.dq_sums) + int64_t{scratch_index} * kPieces;
+  }
+
+  // Each consumer warp calls this once its additions for an item have been delivered.
+  TS_DEVICE void report_done(int stream, int key_tile) const {
+    if (elected()) atomicAdd(warps_done(stream, key_tile), 1);
+    __syncwarp();
+  }
+
+  // Any warp of any block may join in. Tickets follow the sections of the schedule.
+  TS_DEVICE void close_remaining() const {
+    const Streams& streams = params_.schedule.streams;
+    const int count = streams.count * streams.heads * params_.scratch.tiles;
+    for (int ticket; (ticket = draw_ticket(&params_.progress->next_to_close)) < count;) {
+      const auto [stream, tile] = streams.place(ticket / streams.heads, params_.scratch.tiles);
+      const int batch = streams.batch(stream);
+      const int head = streams.first_head(stream) + ticket % streams.heads;
+      const Mask mask(params_.mask, batch, head);
+      const auto key_tiles = mask.key_tiles(tile);
+      for (int i = lane_index(); i < key_tiles.size(); i += kWarpSize) {
+        await_at_least(warps_done(stream, key_tiles[i]), kPieces, "a key tile's share of dQ");
+      }
+      __syncwarp();
+      close(mask.queries(), batch, head, tile);
+    }
+  }
+
+ private:
+  TS_DEVICE int* warps_done(int stream, int key_tile) const {
+    return params_.warps_done + (stream * params_.schedule.tiles + key_tile);
+  }
+
+  // Half a piece at a time, which is what 40 registers hold. Each lane takes one chunk of two rows from the four
+  // lanes that computed it.
+  template <class Tiling>
+  TS_DEVICE void close(Tiling queries, int batch, int head, int tile) const {
+    const int chunk = lane_index() % DqPiece::kChunks;
+    const int first_row = lane_index() / DqPiece::kChunks;
+    DqPiece* sums = pieces(params_.scratch.index(batch, head, tile));
+#ifndef X_NOPF
+    if (elected()) prefetch_bytes_to_l2(sums, kPieces * sizeof(DqPiece));
+#endif
+
+    char* d_q = opaque(params_.d_q.head(batch, head) + chunk * sizeof(uint4));
+    const uint32_t token_stride = params_.d_q.token_stride;
+    const float4* source = opaque(&sums->quad(4 * first_row, chunk));
+#pragma unroll 1
+    for (uint32_t piece = 0; piece < kPieces; ++piece) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half, source += DqPiece::kHalfQuads) {
+        float4 quads[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) quads[i] = __ldcg(DqPiece::of_later_lane(source, i));
+        __syncwarp();  // keeps the four loads in flight together
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const auto pair = [&](float4 quad) {
+            const float2 values = row == 0 ? float2{quad.x, quad.y} : float2{quad.z, quad.w};
+            return pack_pair<Element>(values.x * params_.scale, values.y * params_.scale);
+          };
+          const uint4 rounded = {pair(quads[0]), pair(quads[1]), pair(quads[2]), pair(quads[3])};
+          const int token = queries.token(tile, first_query(piece) + first_row + half * 4 + row * 8);
+          char* destination = d_q + uint64_t{token_stride} * static_cast<uint32_t>(token);
+          if (token >= 0) __stcs(reinterpret_cast<uint4*>(destination) + first_channel(piece) / kChunkColumns, rounded);
+        }
+      }
+    }
+
+#ifndef X_NODISCARD
+    // The sums are dead, so L2 need not write them back.
+    __syncwarp();
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) discard_line_from_l2(sums[piece].quads[lane_index()]);
+#endif
+  }
+
+  const BackwardParams& params_;
+};
+
+}  // namespace tilesieve
