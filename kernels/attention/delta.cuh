@@ -1,4 +1,5 @@
-// The pass before the backward kernel. A block to each query tile writes its RowTerms and zeroes its sums of dQ.
+// The pass before the backward kernel. A block to each query tile writes its RowTerms and zeroes its sums of
+// dQ.
 #pragma once
 
 #include "attention/pass_params.h"
@@ -13,7 +14,8 @@ __global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaPa
   constexpr int kRowLanes = kHeadSize / 8;
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
   constexpr int kRounds = kQueryTile / kRowsAtOnce;
-  static_assert(kQueryTile % kRowsAtOnce == 0 && kRounds <= kRowLanes, "the block must cover the tile evenly");
+  static_assert(kQueryTile % kRowsAtOnce == 0 && kRounds <= kRowLanes,
+                "the block must cover the tile evenly");
 
   // Heads vary fastest, as they do in a contiguous tensor.
   const QueryScratch& scratch = params.scratch;
@@ -32,7 +34,8 @@ __global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaPa
   for (int round = 0; round < kRounds; ++round) {
     const int token = greater(queries.token(tile, first_slot + round * kRowsAtOnce), 0);
     const auto load = [&](const AlignedRows& rows) {
-      return __ldcs(reinterpret_cast<const uint4*>(rows.head(batch, head) + token * rows.token_stride) + chunk);
+      return __ldcs(reinterpret_cast<const uint4*>(rows.head(batch, head) + token * rows.token_stride) +
+                    chunk);
     };
     out[round] = load(params.out);
     d_out[round] = load(params.d_out);
@@ -47,7 +50,8 @@ __global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaPa
   float4* sums = static_cast<float4*>(scratch.dq_sums) + int64_t{index} * (kQueryTile * kHeadSize / 4);
 #pragma unroll
   for (int i = 0; i < 2 * kRounds; ++i) sums[i * kPassThreads + threadIdx.x] = {};
-  for (int64_t i = int64_t{block} * kPassThreads + threadIdx.x; i < params.counter_count; i += int64_t{gridDim.x} * kPassThreads) {
+  for (int64_t i = int64_t{block} * kPassThreads + threadIdx.x; i < params.counter_count;
+       i += int64_t{gridDim.x} * kPassThreads) {
     params.counters[i] = 0;
   }
 

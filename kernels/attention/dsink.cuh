@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kPassThreads) attention_dsink(const DsinkParam
 #pragma unroll 4
   for (int64_t quad = threadIdx.x; quad < quads; quad += kPassThreads) {
     const int tile = quad / kTileQuads;
-    const auto& terms = scratch.terms<kQueryTile>(scratch.index(tile / scratch.tiles, head, tile % scratch.tiles));
+    const auto& terms =
+        scratch.terms<kQueryTile>(scratch.index(tile / scratch.tiles, head, tile % scratch.tiles));
     const float4 lse2 = reinterpret_cast<const float4*>(terms.lse2)[quad % kTileQuads];
     const float4 delta = reinterpret_cast<const float4*>(terms.delta)[quad % kTileQuads];
     sum -= fast_exp2(sink - lse2.x) * delta.x + fast_exp2(sink - lse2.y) * delta.y +

@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(kPassThreads) attention_gather(const GatherPar
   const int64_t row = chunk / kRowChunks;
   const int64_t token = row / params.heads;
   const uint16_t* source = params.source + token / params.tokens * params.batch_stride +
-                           token % params.tokens * params.token_stride + row % params.heads * params.head_stride +
+                           token % params.tokens * params.token_stride +
+                           row % params.heads * params.head_stride +
                            chunk % kRowChunks * 8 * params.channel_stride;
   const auto pair = [&](int i) {
     return source[i * params.channel_stride] | uint32_t{source[(i + 1) * params.channel_stride]} << 16;

@@ -1,5 +1,5 @@
-// Which of a thread's scores a partial tile hides. The bits do not depend on the scores, so they are worked out
-// while the tensor cores are busy, and each score then costs one select.
+// Which of a thread's scores a partial tile hides. The bits do not depend on the scores, so they are worked
+// out while the tensor cores are busy, and each score then costs one select.
 #pragma once
 
 #include "common/sm90_tile.cuh"
@@ -8,8 +8,8 @@ namespace tilesieve {
 
 // For the forward pass, where rows are queries and columns are keys.
 //
-// A mask speaks of one key at a time, and a thread has 32 keys in every 128. So the eight lanes that share those
-// keys take four each, for all 16 rows of the warp, and then transpose the bits among themselves.
+// A mask speaks of one key at a time, and a thread has 32 keys in every 128. So the eight lanes that share
+// those keys take four each, for all 16 rows of the warp, and then transpose the bits among themselves.
 template <int kKeys>
 class HiddenKeys {
  public:
@@ -80,7 +80,8 @@ class HiddenQueries {
       const uint32_t own = hidden_queries(64 * pair + (is_first_with_key() ? 0 : 32));
 #pragma unroll
       for (int source = 0; source < 4; ++source) {
-        bits_[source % 2][2 * pair + source / 2] = __shfl_sync(kAllLanes, own, source, 4) >> Accumulator<kQueries>::first_column();
+        bits_[source % 2][2 * pair + source / 2] =
+            __shfl_sync(kAllLanes, own, source, 4) >> Accumulator<kQueries>::first_column();
       }
     }
   }

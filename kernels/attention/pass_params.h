@@ -7,7 +7,8 @@ namespace tilesieve {
 
 inline constexpr int kPassThreads = 256;
 
-// A [batch, tokens, heads, size] tensor whose rows are contiguous and aligned to 16 bytes. Strides count bytes.
+// A [batch, tokens, heads, size] tensor whose rows are contiguous and aligned to 16 bytes. Strides count
+// bytes.
 struct AlignedRows {
   void* data;
   int64_t batch_stride;

@@ -42,13 +42,14 @@ struct Streams {
 
 // Blocks draw numbered tickets, each for one tile of one stream. A mask ranks its tiles, the heaviest first.
 //
-// The order is a fixed function of the mask, and a block works on its tickets in the order drawn. So an item may
-// wait for items with lower tickets, as summing dQ in turn needs, however few blocks are resident.
+// The order is a fixed function of the mask, and a block works on its tickets in the order drawn. So an item
+// may wait for items with lower tickets, as summing dQ in turn needs, however few blocks are resident.
 struct Schedule {
   Streams streams;
   Divisor tiles;  // of each stream
-  // A tile of global tokens can outlast a whole section, and would then run alone at the end of the launch. So
-  // the top ranks of the last streams have a second, earlier ticket, which is the valid one for an outlier.
+  // A tile of global tokens can outlast a whole section, and would then run alone at the end of the launch.
+  // So the top ranks of the last streams have a second, earlier ticket, which is the valid one for an
+  // outlier.
   int early_streams;
   Divisor early_ranks;
 

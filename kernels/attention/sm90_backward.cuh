@@ -9,9 +9,6 @@
 #include "attention/softmax.cuh"
 #include "common/sm90_mma.cuh"
 
-#ifndef X_PARTS
-#define X_PARTS 2
-#endif
 namespace tilesieve {
 
 // Config gives Element, Mask (and with it the tile shape), kHeadSize and kScoreForm.
@@ -30,10 +27,6 @@ struct Sm90Backward {
   static constexpr int kConsumerRegisters = 232;
   using Dq = DqSums<Element, kHeadSize, Mask>;
   static constexpr int kStages = 2;
-#ifndef X_LEAD
-#define X_LEAD 4
-#endif
-
   static_assert(Dq::kPieces == kConsumerWarps, "each consumer warp computes one piece of dQ");
 
   struct Step {
@@ -88,9 +81,6 @@ struct Sm90Backward {
           arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(KeyStage));
           if (item.tile >= 0) {
             load_tile(shared.keys[items % kStages].k, params.k, keys, arrived, kUsedOnce);
-#ifndef X_NOVPF
-            prefetch_tile_to_l2<kHeadSize>(params.v, keys);
-#endif
           }
         }
         if (item.tile < 0) return;
@@ -98,8 +88,9 @@ struct Sm90Backward {
 
       const int count = batch.count * params.schedule.streams.heads;
       for (int done = 0, i = 0, head = item.head; done < count; ++done, ++step) {
-        if (done == greater(count - X_LEAD, 0)) shared.scheduler.request_next(received);
-        const Visit visit = batch.visit.from_lane(i).placed(starts_item, batch.ends_item && done == count - 1);
+        if (done == greater(count - Scheduler::kLead, 0)) shared.scheduler.request_next(received);
+        const Visit visit =
+            batch.visit.from_lane(i).placed(starts_item, batch.ends_item && done == count - 1);
         const TileOrigin queries = {mask.queries().origin(visit.tile()), head, item.batch};
         const uint32_t stage = step % kStages;
 
@@ -115,6 +106,9 @@ struct Sm90Backward {
           q_arrived.arrive_expecting(sizeof(shared.q[0]) + sizeof(shared.row_terms[0]));
           load_tile(shared.q[stage], params.q, queries, q_arrived);
           load_bytes(shared.row_terms[stage], &params.scratch.terms<kQueryTile>(index), q_arrived);
+          // An item's first visits tend to be their tiles' first. An addition that misses L2 holds up the
+          // copy engine, and with it every load behind.
+          if (done < kStages) prefetch_bytes_to_l2(Dq(params).pieces(index), Dq::kPieces * sizeof(DqPiece));
         }
         if (starts_item) {
           Barrier& v_arrived = shared.v_ring.acquire(items++, "the V buffer");
@@ -156,6 +150,7 @@ struct Sm90Backward {
    private:
     using Scores = Accumulator<kQueryTile>;
     using Hidden = HiddenQueries<kQueryTile>;
+    static constexpr int kHalfBlocks = Fragment<Element, kQueryTile / 2>::kBlocks;
 
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
     TS_DEVICE int first_key() const { return warp_ * kWarpRows; }
@@ -205,20 +200,21 @@ struct Sm90Backward {
       shape_scores<Config::kScoreForm>(p, params_.scores);
       if (visit.partial()) hidden.fill(p, -kInfinity);
 
+      // In two halves, so that the first half's share of dV runs under the second half's exponentials.
+      Fragment<Element, kQueryTile / 2> weights[2];
       Fragment<Element, kQueryTile> d_s;
-      constexpr int kPartBlocks = d_s.kBlocks / X_PARTS;
-      Fragment<Element, kQueryTile / X_PARTS> weights[X_PARTS];
 #pragma unroll
-      for (int part = 0; part < X_PARTS; ++part) {
+      for (int half = 0; half < 2; ++half) {
 #pragma unroll
-        for (int i = 0; i < kPartBlocks; ++i) {
-          const int block = part * kPartBlocks + i;
+        for (int i = 0; i < kHalfBlocks; ++i) {
+          const int block = half * kHalfBlocks + i;
           differentiate_softmax(p, d_p, block, shared_.row_terms[stage]);
-          weights[part].pack_block(i, p, block);
+          weights[half].pack_block(i, p, block);
           d_s.pack_block(block, d_p, block);
-          d_s.store_transposed(d_scores, first_key(), block, block + 1);
+          d_s.store_block_transposed(block, d_scores, first_key());
         }
-        start_product<Element>(d_v_, weights[part], columns_of(d_out).from_block(part * kPartBlocks), part > 0 || !visit.first());
+        start_product<Element>(d_v_, weights[half], columns_of(d_out).from_block(half * kHalfBlocks),
+                               half > 0 || !visit.first());
       }
       fence_for_async_readers();
       shared_.d_scores_stored.arrive_as_warp();
@@ -246,7 +242,8 @@ struct Sm90Backward {
     }
 
     // Turns 16 queries' scores into P, and their dP into dS.
-    TS_DEVICE void differentiate_softmax(Scores& p, Scores& d_p, int block, const RowTerms<kQueryTile>& terms) {
+    TS_DEVICE void differentiate_softmax(Scores& p, Scores& d_p, int block,
+                                         const RowTerms<kQueryTile>& terms) {
       const auto of_query = [](const float* term, int column) {
         const float2 pair = reinterpret_cast<const float2*>(term + Scores::first_column())[column / 2 * 4];
         return column % 2 == 0 ? pair.x : pair.y;
@@ -256,7 +253,8 @@ struct Sm90Backward {
         if (column / 4 != block) return;
         float gradient = d_p(row, column) - of_query(terms.delta, column);
         // Saturating keeps the cap's slope finite at a hidden score.
-        if constexpr (Config::kScoreForm == ScoreForm::kSoftcapped) gradient *= __saturatef(1 - score * score);
+        if constexpr (Config::kScoreForm == ScoreForm::kSoftcapped)
+          gradient *= __saturatef(1 - score * score);
         score = fast_exp2(score * params_.scores.outer - of_query(terms.lse2, column));
         d_p(row, column) = score * gradient;
       });
@@ -279,7 +277,8 @@ struct Sm90Backward {
       const WorkItem& work = item(item_ - 1);
       Fragment<Element, kHeadSize> rows;
       rows.pack(gradient);
-      send_rows(rows, through, map, {mask(item_ - 1).keys().origin(work.tile) + first_key(), work.kv_head, work.batch});
+      send_rows(rows, through, map,
+                {mask(item_ - 1).keys().origin(work.tile) + first_key(), work.kv_head, work.batch});
     }
 
     TS_DEVICE void store_part(Accumulator<kHeadSize>& gradient, int64_t which) {
@@ -343,14 +342,15 @@ __global__ void __launch_bounds__(Sm90Backward<Config>::kThreads, 1)
     if (warp == 0) {
       Kernel::load(params, shared);
     } else if (warp == 1) {
-      shared.scheduler.template run<FromKeyTile<typename Kernel::Mask>>(params, [&] { return draw_ticket(&params.progress->next_item); });
-    } else {
-      d_q.close_remaining();
+      shared.scheduler.template run<FromKeyTile<typename Kernel::Mask>>(
+          params, [&] { return draw_ticket(&params.progress->next_item); });
+    } else if (d_q.worth_overlapping()) {
+      d_q.template close_remaining<1>();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
     typename Kernel::Consumer(params, shared, warp - kWarpgroupWarps).run();
-    d_q.close_remaining();
+    d_q.template close_remaining<4>();
   }
 }
 

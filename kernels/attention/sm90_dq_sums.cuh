@@ -1,5 +1,5 @@
-// The float32 sums of dQ, and the spare warps that round them. A query tile is closed as soon as every key tile
-// that it sees is done, while the tensor cores work on and often while its sums are still in L2.
+// The float32 sums of dQ. A query tile is closed, its sums rounded into dQ, once every key tile that it sees
+// is done. Spare warps do that while the tensor cores work on.
 #pragma once
 
 #include "attention/sm90_params.h"
@@ -18,7 +18,8 @@ struct alignas(128) DqPiece {
   // A lane's two rows by two columns of an eight-channel chunk.
   TS_DEVICE float4& quad(uint32_t lane, uint32_t chunk) { return quads[lane][(chunk ^ lane) % kChunks]; }
 
-  // From quad(lane, chunk), for a lane that is a multiple of 4, to quad(lane + step, chunk) for a step below 4.
+  // From quad(lane, chunk), for a lane that is a multiple of 4, to quad(lane + step, chunk) for a step
+  // below 4.
   TS_DEVICE static const float4* of_later_lane(const float4* quad, int step) {
     const uint64_t swizzled = reinterpret_cast<uint64_t>(quad) ^ step * sizeof(float4);
     return reinterpret_cast<const float4*>(swizzled) + step * kChunks;
@@ -56,7 +57,18 @@ class DqSums {
     __syncwarp();
   }
 
-  // Any warp of any block may join in. Tickets follow the sections of the schedule.
+  // Under a mask this short the whole kernel is bound by memory. Spare warps would only get in its way, and
+  // the consumers close every tile at the end. The median key tile of the first stream stands for all.
+  TS_DEVICE bool worth_overlapping() const {
+    constexpr int kFewestVisits = 8;
+    if (params_.schedule.tiles == 0) return true;
+    const Mask mask(params_.mask, 0, 0);
+    return mask.query_tiles(mask.key_tile_at(params_.schedule.tiles / 2)).size() >= kFewestVisits;
+  }
+
+  // Any warp of any block may join in. Tickets follow the sections of the schedule. Each half piece in
+  // flight takes 16 registers.
+  template <int kHalvesAtOnce>
   TS_DEVICE void close_remaining() const {
     const Streams& streams = params_.schedule.streams;
     const int count = streams.count * streams.heads * params_.scratch.tiles;
@@ -70,7 +82,7 @@ class DqSums {
         await_at_least(warps_done(stream, key_tiles[i]), kPieces, "a key tile's share of dQ");
       }
       __syncwarp();
-      close(mask.queries(), batch, head, tile);
+      close<kHalvesAtOnce>(mask.queries(), batch, head, tile);
     }
   }
 
@@ -79,48 +91,46 @@ class DqSums {
     return params_.warps_done + (stream * params_.schedule.tiles + key_tile);
   }
 
-  // Half a piece at a time, which is what 40 registers hold. Each lane takes one chunk of two rows from the four
-  // lanes that computed it.
-  template <class Tiling>
+  // Of each half piece, a lane takes one chunk of two rows from the four lanes that computed it.
+  template <int kHalvesAtOnce, class Tiling>
   TS_DEVICE void close(Tiling queries, int batch, int head, int tile) const {
     const int chunk = lane_index() % DqPiece::kChunks;
     const int first_row = lane_index() / DqPiece::kChunks;
     DqPiece* sums = pieces(params_.scratch.index(batch, head, tile));
-#ifndef X_NOPF
-    if (elected()) prefetch_bytes_to_l2(sums, kPieces * sizeof(DqPiece));
-#endif
 
     char* d_q = opaque(params_.d_q.head(batch, head) + chunk * sizeof(uint4));
     const uint32_t token_stride = params_.d_q.token_stride;
     const float4* source = opaque(&sums->quad(4 * first_row, chunk));
 #pragma unroll 1
-    for (uint32_t piece = 0; piece < kPieces; ++piece) {
+    for (uint32_t first = 0; first < 2 * kPieces; first += kHalvesAtOnce) {
+      float4 quads[kHalvesAtOnce][4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half, source += DqPiece::kHalfQuads) {
-        float4 quads[4];
+      for (int half = 0; half < kHalvesAtOnce; ++half, source += DqPiece::kHalfQuads) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) quads[i] = __ldcg(DqPiece::of_later_lane(source, i));
-        __syncwarp();  // keeps the four loads in flight together
+        for (int i = 0; i < 4; ++i) quads[half][i] = __ldcg(DqPiece::of_later_lane(source, i));
+      }
+      __syncwarp();  // keeps the loads in flight together
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          const auto pair = [&](float4 quad) {
-            const float2 values = row == 0 ? float2{quad.x, quad.y} : float2{quad.z, quad.w};
-            return pack_pair<Element>(values.x * params_.scale, values.y * params_.scale);
-          };
-          const uint4 rounded = {pair(quads[0]), pair(quads[1]), pair(quads[2]), pair(quads[3])};
-          const int token = queries.token(tile, first_query(piece) + first_row + half * 4 + row * 8);
-          char* destination = d_q + uint64_t{token_stride} * static_cast<uint32_t>(token);
-          if (token >= 0) __stcs(reinterpret_cast<uint4*>(destination) + first_channel(piece) / kChunkColumns, rounded);
-        }
+      for (int i = 0; i < 2 * kHalvesAtOnce; ++i) {
+        const uint32_t half = first + i / 2;
+        const int row = i % 2;
+        const auto pair = [&](int lane) {
+          const float4 quad = quads[i / 2][lane];
+          const float2 values = row == 0 ? float2{quad.x, quad.y} : float2{quad.z, quad.w};
+          return pack_pair<Element>(values.x * params_.scale, values.y * params_.scale);
+        };
+        const uint4 rounded = {pair(0), pair(1), pair(2), pair(3)};
+        const int token = queries.token(tile, first_query(half / 2) + half % 2 * 4 + first_row + row * 8);
+        char* destination = d_q + uint64_t{token_stride} * static_cast<uint32_t>(token);
+        if (token >= 0)
+          __stcs(reinterpret_cast<uint4*>(destination) + first_channel(half / 2) / kChunkColumns, rounded);
       }
     }
 
-#ifndef X_NODISCARD
     // The sums are dead, so L2 need not write them back.
     __syncwarp();
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) discard_line_from_l2(sums[piece].quads[lane_index()]);
-#endif
   }
 
   const BackwardParams& params_;

@@ -31,18 +31,12 @@ struct Sm90Forward {
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
-  // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at once.
-#ifndef X_QREG
-#define X_QREG (kConsumers == 2 && kKeyTile == 128)
-#endif
-  static constexpr bool kQueryInRegisters = X_QREG;
-  static constexpr int kQueryStages = kQueryInRegisters || kHeadSize > 64 ? 1 : 2;
+  // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at
+  // once.
+  static constexpr bool kQueryInRegisters = kConsumers == 2;
+  static constexpr int kQueryStages = kQueryInRegisters ? 1 : 2;
   static constexpr int kStages = kHeadSize > 64 ? 2 : 4;
-#ifndef X_MID
-#define X_MID 4
-#endif
   static constexpr int kOwnKeys = Accumulator<kKeyTile>::kOwnColumns;
-  static constexpr int kEarlyKeys = kOwnKeys * X_MID / 8;
   // An item's record outlives its Q: it is read once more while the next item starts.
   static constexpr int kItemSlots = 4;
 
@@ -89,7 +83,8 @@ struct Sm90Forward {
           shared.items[items % kItemSlots] = item;
           arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(shared.q[0]));
           if (item.tile >= 0) {
-            const TileOrigin origin = {mask.queries().origin(item.tile) + first_block_row(), item.head, item.batch};
+            const TileOrigin origin = {mask.queries().origin(item.tile) + first_block_row(), item.head,
+                                       item.batch};
             load_tile(shared.q[items % kQueryStages], params.q, origin, arrived, kUsedOnce);
           }
         }
@@ -99,7 +94,8 @@ struct Sm90Forward {
 
       for (int i = 0; i < batch.count; ++i, ++step) {
         if (i == greater(batch.count - Scheduler::kLead, 0)) shared.scheduler.request_next(received);
-        const Visit visit = batch.visit.from_lane(i).placed(starts_item, batch.ends_item && i == batch.count - 1);
+        const Visit visit =
+            batch.visit.from_lane(i).placed(starts_item, batch.ends_item && i == batch.count - 1);
         const TileOrigin origin = {mask.keys().origin(visit.tile()), item.kv_head, item.batch};
         const uint32_t stage = step % kStages;
         Barrier& arrived = shared.k_ring.acquire(step, "a free K stage");
@@ -122,9 +118,9 @@ struct Sm90Forward {
     shared.v_ring.outlast_consumers(step);
   }
 
-  // A warpgroup that owns 64 query rows. All its items form one stream of steps. A step starts the scores of one
-  // visit and the output product of the visit before, even where that belongs to the previous item, so the
-  // tensor cores do not pause between items.
+  // A warpgroup that owns 64 query rows. All its items form one stream of steps. A step starts the scores of
+  // one visit and the output product of the visit before, even where that belongs to the previous item, so
+  // the tensor cores do not pause between items.
   class Consumer {
    public:
     TS_DEVICE Consumer(const ForwardParams& params, Shared& shared, int warp)
@@ -139,7 +135,7 @@ struct Sm90Forward {
       start_scores();
       pass_turn();
       finish_products<0>(scores_);
-      weigh_scores();
+      prepare_scores();
       softmax_.weigh<0, kOwnKeys>(scores_, params_.scores.outer);
       weights_.pack(scores_);
 
@@ -162,12 +158,14 @@ struct Sm90Forward {
         float output_scale[2];
         if (new_item) close_rows(output_scale);
         finish_products<1>(scores_);
-        const bool decayed = weigh_scores();
-        softmax_.weigh<0, kEarlyKeys>(scores_, params_.scores.outer);
+        const bool decayed = prepare_scores();
+
+        // The output product ends about halfway through the exponentials; the rest hide the packing.
+        softmax_.weigh<0, kOwnKeys / 2>(scores_, params_.scores.outer);
         softmax_.settle();
         finish_products<0>(output_);
         shared_.v_ring.release(step_ - 1);
-        softmax_.weigh<kEarlyKeys, kOwnKeys>(scores_, params_.scores.outer);
+        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, params_.scores.outer);
         weights_.pack(scores_);
         if (new_item) {
           store_output(output_scale);
@@ -230,7 +228,8 @@ struct Sm90Forward {
       if constexpr (kQueryInRegisters) {
         start_product<Element>(scores_, query_, keys);
       } else {
-        start_product<Element>(scores_, rows_of(shared_.q[item_ % kQueryStages], warpgroup() * kWarpgroupRows), keys);
+        start_product<Element>(scores_,
+                               rows_of(shared_.q[item_ % kQueryStages], warpgroup() * kWarpgroupRows), keys);
       }
     }
 
@@ -239,8 +238,8 @@ struct Sm90Forward {
       start_product<Element>(output_, weights_, columns_of(shared_.v[(step_ - 1) % kStages]), accumulate);
     }
 
-    // Returns whether the output so far must decay.
-    TS_DEVICE bool weigh_scores() {
+    // Everything before the exponentials. Returns whether the output so far must decay.
+    TS_DEVICE bool prepare_scores() {
       shared_.k_ring.release(step_);
       if (!kQueryInRegisters && visit_.last()) shared_.q_ring.release(item_);
       shape_scores<Config::kScoreForm>(scores_, params_.scores);

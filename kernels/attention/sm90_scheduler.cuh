@@ -1,5 +1,5 @@
-// The scheduler warp. It draws work items and sifts their tiles 32 at a time, so that the loader warp, which it
-// runs ahead of, never waits on global memory and never meets a hidden tile.
+// The scheduler warp. It draws work items and sifts their tiles 32 at a time, so that the loader warp, which
+// it runs ahead of, never waits on global memory and never meets a hidden tile.
 #pragma once
 
 #include "attention/schedule.h"
@@ -64,7 +64,8 @@ struct FromKeyTile {
   TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(other, tile); }
 };
 
-// Gives the two blocks of a cluster the same tickets: block 0 draws them and passes them on. Lives in shared memory.
+// Gives the two blocks of a cluster the same tickets: block 0 draws them and passes them on. Lives in shared
+// memory.
 class PairedTickets {
  public:
   TS_DEVICE void init() {
@@ -78,8 +79,10 @@ class PairedTickets {
       taken_.wait(round - 1, "the other block to take its ticket");
       const int ticket = draw_ticket(counter);
       if (elected()) {
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];"
-                     ::"r"(address_in(1, &ticket_)), "r"(ticket), "r"(address_in(1, &passed_)) : "memory");
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];" ::"r"(
+                         address_in(1, &ticket_)),
+                     "r"(ticket), "r"(address_in(1, &passed_))
+                     : "memory");
       }
       return ticket;
     }
@@ -99,8 +102,8 @@ class PairedTickets {
 // Lives in shared memory. Whole warps call its methods.
 class Scheduler {
  public:
-  // The loader asks for more this many visits before it runs out: early enough to hide a chain of global loads,
-  // and no earlier, since a ticket drawn too soon unbalances the end of the launch.
+  // The loader asks for more this many visits before it runs out: early enough to hide a chain of global
+  // loads, and no earlier, since a ticket drawn too soon unbalances the end of the launch.
   static constexpr int kLead = 2;
 
   TS_DEVICE void init() { mailbox_.init(1); }
@@ -121,7 +124,8 @@ class Scheduler {
       const int batch = schedule.streams.batch(stream);
       const int head = schedule.streams.first_head(stream);
       const Walk walk{{params.mask, batch, head}};
-      if (!schedule.is_valid(ticket, [&](int of) { return walk.candidates(walk.tile_at(of)).size(); })) continue;
+      if (!schedule.is_valid(ticket, [&](int of) { return walk.candidates(walk.tile_at(of)).size(); }))
+        continue;
 
       const int tile = walk.tile_at(rank);
       const auto candidates = walk.candidates(tile);
@@ -139,7 +143,8 @@ class Scheduler {
         held_lanes = lanes;
         held = Visit(candidates[index], cover == Cover::kPartial);
       }
-      // An item that sees nothing still owes its zeros. A masked visit to tile 0 makes them on the common path.
+      // An item that sees nothing still owes its zeros. A masked visit to tile 0 makes them on the common
+      // path.
       send(sent++, held_lanes != 0 ? held_lanes : 1, held, true);
     }
   }

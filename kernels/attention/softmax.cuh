@@ -16,8 +16,8 @@ TS_DEVICE void shape_scores(Accumulator<kColumns>& scores, ScoreScale scale) {
 }
 
 // Weights are 2^(logit - reference). The reference need not be the maximum: any value serves that keeps the
-// weights in range. So it moves only when a logit outgrows it by kSlack, and most tiles skip both the exchange
-// among lanes and the rescaling of the output.
+// weights in range. So it moves only when a logit outgrows it by kSlack, and most tiles skip both the
+// exchange among lanes and the rescaling of the output.
 class OnlineSoftmax {
  public:
   struct Row {
@@ -25,10 +25,12 @@ class OnlineSoftmax {
     float lse;
   };
 
-  // Makes the reference fit these scores. If it returns true, earlier weights are to be multiplied by `decay`.
+  // Makes the reference fit these scores. If it returns true, earlier weights are to be multiplied by
+  // `decay`.
   template <int kColumns>
   TS_DEVICE bool rebase(Accumulator<kColumns>& scores, float to_logit, float (&decay)[2]) {
-    const float growth = fmaxf(ceiling(scores, 0) * to_logit - reference_[0], ceiling(scores, 1) * to_logit - reference_[1]);
+    const float growth =
+        fmaxf(ceiling(scores, 0) * to_logit - reference_[0], ceiling(scores, 1) * to_logit - reference_[1]);
     if (!__any_sync(kAllLanes, growth > kSlack)) return false;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -70,11 +72,11 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 8;  // weights up to 256 are far from float16's limit
+  static constexpr float kSlack = 8;        // weights up to 256 are far from float16's limit
   static constexpr float kLowest = -3e38F;  // finite, so that a hidden score less the reference is no NaN
 
-  // The largest of a row's scores, or 0 if that is larger. Positive floats order as integers do, and Hopper has
-  // a three-way maximum for those.
+  // The largest of a row's scores, or 0 if that is larger. Positive floats order as integers do, and Hopper
+  // has a three-way maximum for those.
   template <int kColumns>
   TS_DEVICE static float ceiling(Accumulator<kColumns>& scores, int row) {
     int top[2] = {0, 0};

@@ -1,4 +1,5 @@
-// Division by a number that the host knows. A GPU has no divide instruction: this takes three instead of twenty.
+// Division by a number that the host knows. A GPU has no divide instruction: this takes three instead of
+// twenty.
 #pragma once
 
 #include "common/portable.h"
@@ -23,7 +24,9 @@ class Divisor {
     const auto n = static_cast<uint32_t>(dividend);
     return static_cast<int>((static_cast<uint32_t>(uint64_t{n} * by.multiplier_ >> 32U) + n) >> by.shift_);
   }
-  TS_PORTABLE friend constexpr int operator%(int dividend, Divisor by) { return dividend - dividend / by * by.value_; }
+  TS_PORTABLE friend constexpr int operator%(int dividend, Divisor by) {
+    return dividend - dividend / by * by.value_;
+  }
 
  private:
   int value_ = 1;

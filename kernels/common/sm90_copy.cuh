@@ -16,17 +16,14 @@ struct TileOrigin {
 // What is used once leaves L2 first, and so spares what other blocks are about to read.
 using Reuse = cute::TMA::CacheHintSm90;
 inline constexpr Reuse kReadAgain = Reuse::EVICT_NORMAL;
-#ifdef X_NOHINT
-inline constexpr Reuse kUsedOnce = Reuse::EVICT_NORMAL;
-#else
 inline constexpr Reuse kUsedOnce = Reuse::EVICT_FIRST;
-#endif
 
 // One thread calls each of the loads.
 
 // Tokens past the end arrive as zeros, and count towards the barrier's bytes.
 template <class Tile>
-TS_DEVICE void load_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived, Reuse reuse = kReadAgain) {
+TS_DEVICE void load_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived,
+                         Reuse reuse = kReadAgain) {
 #pragma unroll
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
     cute::SM90_TMA_LOAD_4D::copy(&map, arrived.address(), static_cast<uint64_t>(reuse), tile.slabs[slab],
@@ -56,20 +53,14 @@ TS_DEVICE void load_bytes(T& destination, const void* source, Barrier& arrived) 
   cp_async_bulk(space_cluster, space_global, &destination, source, uint32_t{sizeof(T)}, arrived.address());
 }
 
-template <int kColumns>
-TS_DEVICE void prefetch_tile_to_l2(const TensorMap& map, TileOrigin at) {
-#pragma unroll
-  for (int column = 0; column < kColumns; column += kSlabColumns) {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, column, at.token, at.head, at.batch);
-  }
-}
-
 TS_DEVICE void prefetch_bytes_to_l2(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
 // The line's 128 bytes become undefined.
-TS_DEVICE void discard_line_from_l2(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+TS_DEVICE void discard_line_from_l2(void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
 
 // Each warp sends its own results from shared memory of its own, so sending needs no barrier among warps.
 
@@ -93,9 +84,11 @@ TS_DEVICE void send_rows(const Fragment<Element, kColumns>& rows, SharedTile<kWa
 #pragma unroll
     for (int slab = 0; slab < kColumns / kSlabColumns; ++slab) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
-          ::"l"(&map), "r"(slab * kSlabColumns), "r"(at.token), "r"(at.head), "r"(at.batch),
-          "r"(cute::cast_smem_ptr_to_uint(through.slabs[slab])), "l"(static_cast<uint64_t>(kUsedOnce)) : "memory");
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], "
+          "[%5], %6;" ::"l"(&map),
+          "r"(slab * kSlabColumns), "r"(at.token), "r"(at.head), "r"(at.batch),
+          "r"(cute::cast_smem_ptr_to_uint(through.slabs[slab])), "l"(static_cast<uint64_t>(kUsedOnce))
+          : "memory");
     }
   });
 }

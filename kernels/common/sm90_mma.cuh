@@ -11,7 +11,8 @@ namespace tilesieve {
 
 using Major = cute::SM90::GMMA::Major;
 
-// A wgmma operand in a SharedTile. Under Major::K the product sums over the tile's columns, else over its rows.
+// A wgmma operand in a SharedTile. Under Major::K the product sums over the tile's columns, else over its
+// rows.
 template <class Tile, Major kMajor>
 class SharedOperand {
  public:
@@ -29,11 +30,16 @@ class SharedOperand {
 
   // The descriptor of the 16 terms numbered `index`.
   TS_DEVICE uint64_t block(int index) const {
-    const uint32_t offset = kMajor == Major::K ? index / 4 * kSlabUnits + index % 4 * 2 : index * 16 * kRowUnits;
+    const uint32_t offset =
+        kMajor == Major::K ? index / 4 * kSlabUnits + index % 4 * 2 : index * 16 * kRowUnits;
     return uint64_t{high_} << 32 | (low_ + offset);
   }
 
-  TS_DEVICE SharedOperand from_block(int index) const { SharedOperand o = *this; o.low_ = block(index); return o; }
+  TS_DEVICE SharedOperand from_block(int index) const {
+    SharedOperand rest = *this;
+    rest.low_ = static_cast<uint32_t>(block(index));
+    return rest;
+  }
 
  private:
   // Descriptors count 16-byte units.
@@ -59,20 +65,18 @@ TS_DEVICE auto columns_of(const Tile& tile, uint32_t first = 0) {
 template <class Element, int kColumns>
 struct MmaAtoms;
 
-#define TS_MMA_ATOMS(Element, columns, types)                                   \
-  template <>                                                                   \
-  struct MmaAtoms<Element, columns> {                                           \
-    template <Major kA, Major kB>                                               \
-    using Shared = cute::SM90::GMMA::MMA_64x##columns##x16_##types##_SS<kA, kB>; \
-    template <Major kB>                                                         \
+#define TS_MMA_ATOMS(Element, columns, types)                                            \
+  template <>                                                                            \
+  struct MmaAtoms<Element, columns> {                                                    \
+    template <Major kA, Major kB>                                                        \
+    using Shared = cute::SM90::GMMA::MMA_64x##columns##x16_##types##_SS<kA, kB>;         \
+    template <Major kB>                                                                  \
     using Register = cute::SM90::GMMA::MMA_64x##columns##x16_##types##_RS<Major::K, kB>; \
   };
-#define TS_MMA_WIDTH(columns) TS_MMA_ATOMS(Float16, columns, F32F16F16) TS_MMA_ATOMS(BFloat16, columns, F32BF16BF16)
+#define TS_MMA_WIDTH(columns) \
+  TS_MMA_ATOMS(Float16, columns, F32F16F16) TS_MMA_ATOMS(BFloat16, columns, F32BF16BF16)
 TS_MMA_WIDTH(64)
 TS_MMA_WIDTH(128)
-#ifdef CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // these add seconds of parsing, so a kernel asks for them
-TS_MMA_WIDTH(160)
-#endif
 #undef TS_MMA_WIDTH
 #undef TS_MMA_ATOMS
 
@@ -95,7 +99,7 @@ TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumula
   using Left = cuda::std::remove_cvref_t<A>;
   using cute::SM90::GMMA::ScaleOut;
   constexpr bool kFromShared = requires { Left::kOrder; };
-  static_assert(Left::kBlocks <= B::kBlocks, "the operands differ in depth");
+  static_assert(Left::kBlocks <= B::kBlocks, "the left operand sets the depth");
 
   if constexpr (!kFromShared) pin(a);
   pin(c);
@@ -105,7 +109,8 @@ TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumula
     for (int i = 0; i < Left::kBlocks; ++i) {
       const ScaleOut keep = accumulate || i > 0 ? ScaleOut::One : ScaleOut::Zero;
       if constexpr (kFromShared) {
-        Atoms::template Shared<Left::kOrder, B::kOrder>::fma(a.block(i), b.block(i), c.values[kIndex]..., keep);
+        Atoms::template Shared<Left::kOrder, B::kOrder>::fma(a.block(i), b.block(i), c.values[kIndex]...,
+                                                             keep);
       } else {
         const uint32_t* left = a.blocks[i];
         Atoms::template Register<B::kOrder>::fma(left[0], left[1], left[2], left[3], b.block(i),

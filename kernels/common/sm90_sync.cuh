@@ -29,7 +29,8 @@ TS_DEVICE void spin_until(Ready ready, [[maybe_unused]] const char* name) {
 #endif
   while (!ready()) {
 #ifdef TILESIEVE_DEBUG
-    if (cuda::ptx::get_sreg_globaltimer() > deadline) __assertfail(name, __FILE__, __LINE__, "a stuck wait", 1);
+    if (cuda::ptx::get_sreg_globaltimer() > deadline)
+      __assertfail(name, __FILE__, __LINE__, "a stuck wait", 1);
 #endif
   }
 }
@@ -102,8 +103,8 @@ class Barrier {
   uint64_t state_;
 };
 
-// Hands kStages buffers from one producer to some consumer warps and back. Both sides number the loads from 0.
-// With several kBlocks, each block's producer fills a part of the stage in all of them.
+// Hands kStages buffers from one producer to some consumer warps and back. Both sides number the loads from
+// 0. With several kBlocks, each block's producer fills a part of the stage in all of them.
 template <int kStages, int kBlocks = 1>
 class Ring {
  public:

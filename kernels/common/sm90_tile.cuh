@@ -69,13 +69,7 @@ struct Fragment {
 
   uint32_t blocks[kBlocks][4];
 
-  TS_DEVICE void pack(const Accumulator<kColumns>& source) {
-#pragma unroll
-    for (int i = 0; i < kBlocks * 4; ++i) {
-      blocks[i / 4][i % 4] = pack_pair<Element>(source.values[2 * i], source.values[2 * i + 1]);
-    }
-  }
-
+  // A block is 16 columns.
   template <int kSourceColumns>
   TS_DEVICE void pack_block(int block, const Accumulator<kSourceColumns>& source, int source_block) {
     const float* values = source.values + 8 * source_block;
@@ -83,13 +77,18 @@ struct Fragment {
     for (int i = 0; i < 4; ++i) blocks[block][i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
   }
 
+  TS_DEVICE void pack(const Accumulator<kColumns>& source) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) pack_block(block, source, block);
+  }
+
   template <class Tile>
   TS_DEVICE void load(Tile& tile, int first_row) {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       auto& [a, b, c, d] = blocks[i];
-      cute::SM75_U32x4_LDSM_N::copy(tile.chunk(first_row + lane_index() % 16, i * 16 + lane_index() / 16 * 8), a,
-                                    b, c, d);
+      cute::SM75_U32x4_LDSM_N::copy(tile.chunk(first_row + lane_index() % 16, i * 16 + lane_index() / 16 * 8),
+                                    a, b, c, d);
     }
   }
 
@@ -97,20 +96,18 @@ struct Fragment {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const auto& [a, b, c, d] = blocks[i];
-      cute::SM90_U32x4_STSM_N::copy(a, b, c, d, tile.chunk(lane_index() % 16, i * 16 + lane_index() / 16 * 8));
+      cute::SM90_U32x4_STSM_N::copy(a, b, c, d,
+                                    tile.chunk(lane_index() % 16, i * 16 + lane_index() / 16 * 8));
     }
   }
 
   // Our columns become the tile's rows, and our 16 rows its columns from `first_column`.
   template <class Tile>
-  TS_DEVICE void store_transposed(Tile& tile, int first_column, int begin = 0, int end = kBlocks) const {
-    auto* chunk = &tile.chunk(lane_index() / 16 * 8 + lane_index() % 8,
-                              first_column + lane_index() / 8 % 2 * 8);
-#pragma unroll
-    for (int i = begin; i < end; ++i) {
-      const auto& [a, b, c, d] = blocks[i];
-      cute::SM90_U16x8_STSM_T::copy(a, b, c, d, chunk[i * 16 * kSlabChunks]);
-    }
+  TS_DEVICE void store_block_transposed(int block, Tile& tile, int first_column) const {
+    auto* chunk =
+        &tile.chunk(lane_index() / 16 * 8 + lane_index() % 8, first_column + lane_index() / 8 % 2 * 8);
+    const auto& [a, b, c, d] = blocks[block];
+    cute::SM90_U16x8_STSM_T::copy(a, b, c, d, chunk[block * 16 * kSlabChunks]);
   }
 };
 

@@ -33,7 +33,8 @@ TS_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 template <int kLanes>
 TS_DEVICE float lane_sum(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 

@@ -5,8 +5,8 @@
 
 namespace tilesieve {
 
-// Query tiles of a planned height have an order and exact lists. Smaller ones borrow the list of the planned tile
-// that holds them.
+// Query tiles of a planned height have an order and exact lists. Smaller ones borrow the list of the planned
+// tile that holds them.
 template <int kQueryTileSize, int kKeyTileSize>
 class IntervalMask {
  public:

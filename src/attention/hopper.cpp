@@ -55,7 +55,8 @@ class Carver {
   std::size_t used_ = 0;
 };
 
-// An operand with its extents. If the copy engine cannot follow it, `rows` is a copy's place in the workspace.
+// An operand with its extents. If the copy engine cannot follow it, `rows` is a copy's place in the
+// workspace.
 struct Placed {
   Operand source;
   int tokens;
@@ -86,7 +87,9 @@ class Call {
   std::int64_t elements(int tokens, int heads) const {
     return std::int64_t{problem.batch} * tokens * heads * problem.head_size;
   }
-  std::int64_t query_rows() const { return std::int64_t{problem.batch} * problem.heads * problem.query_length; }
+  std::int64_t query_rows() const {
+    return std::int64_t{problem.batch} * problem.heads * problem.query_length;
+  }
   Sinks sinks() const { return {static_cast<const float*>(problem.sink), problem.sink_stride}; }
 
   // Copies the operand if it was given a place in the workspace.
@@ -95,8 +98,8 @@ class Call {
     const auto& [data, batch, token, head, channel] = operand.source;
     const std::int64_t chunks = elements(operand.tokens, operand.heads) / kChunkElements;
     launch({.pass = Pass::kGather, .head_size = problem.head_size}, blocks_for(chunks),
-           GatherParams{static_cast<const std::uint16_t*>(data), operand.rows.data, batch, token, head, channel,
-                        chunks, operand.tokens, operand.heads});
+           GatherParams{static_cast<const std::uint16_t*>(data), operand.rows.data, batch, token, head,
+                        channel, chunks, operand.tokens, operand.heads});
   }
 
   TensorMap tensor_map(const Placed& operand, int box_tokens) const {
@@ -128,8 +131,11 @@ class Call {
     const int cluster = plan.variant.blocks();
     const auto blocks = static_cast<unsigned>(std::min(tickets, device.sm_count / cluster) * cluster);
     runtime::kernel_for(plan.variant, device)
-        .launch({.grid = {blocks}, .threads = plan.variant.threads(), .shared_bytes = kSm90SharedBytes, .cluster = static_cast<unsigned>(cluster)}, stream,
-                params);
+        .launch({.grid = {blocks},
+                 .threads = plan.variant.threads(),
+                 .shared_bytes = kSm90SharedBytes,
+                 .cluster = static_cast<unsigned>(cluster)},
+                stream, params);
   }
 
   const Problem& problem;
@@ -145,14 +151,18 @@ class Call {
   Placed place(const Operand& operand, int tokens, int heads) {
     // An axis of extent 1 may carry any stride, and the copy engine checks it all the same.
     const std::int64_t row = problem.head_size * kElementBytes;
-    const auto bytes = [&](int extent, std::int64_t stride) { return extent > 1 ? stride * kElementBytes : row; };
-    const AlignedRows given = {operand.data, bytes(problem.batch, operand.batch_stride), bytes(tokens, operand.token_stride), bytes(heads, operand.head_stride)};
+    const auto bytes = [&](int extent, std::int64_t stride) {
+      return extent > 1 ? stride * kElementBytes : row;
+    };
+    const AlignedRows given = {operand.data, bytes(problem.batch, operand.batch_stride),
+                               bytes(tokens, operand.token_stride), bytes(heads, operand.head_stride)};
     const auto followed = [](std::int64_t stride) { return stride > 0 && stride % kChunkBytes == 0; };
     const bool usable = runtime::is_aligned(operand.data, kChunkBytes) && operand.channel_stride == 1 &&
-                        followed(given.batch_stride) && followed(given.token_stride) && followed(given.head_stride) &&
-                        std::in_range<std::uint32_t>(given.token_stride);
+                        followed(given.batch_stride) && followed(given.token_stride) &&
+                        followed(given.head_stride) && std::in_range<std::uint32_t>(given.token_stride);
     if (usable || elements(tokens, heads) == 0) return {operand, tokens, heads, given, false};
-    const AlignedRows copy = {carver.take<std::uint16_t>(elements(tokens, heads)), row * heads * tokens, row * heads, row};
+    const AlignedRows copy = {carver.take<std::uint16_t>(elements(tokens, heads)), row * heads * tokens,
+                              row * heads, row};
     return {operand, tokens, heads, copy, true};
   }
 };
@@ -183,7 +193,8 @@ class ForwardCall : public Call {
     for (const Placed* input : {&q, &k, &v}) fetch(*input);
     const TileShape tile = plan.variant.tile();
     runtime::zero_async(next_ticket_, sizeof(int), stream);
-    launch_main(plan.schedule.tickets(), ForwardParams{.q = tensor_map(q, tile.queries / plan.variant.blocks()),
+    launch_main(plan.schedule.tickets(),
+                ForwardParams{.q = tensor_map(q, tile.queries / plan.variant.blocks()),
                               .k = tensor_map(k, tile.keys),
                               .v = tensor_map(v, tile.keys),
                               .out = tensor_map(out, kStoreRows),
@@ -192,7 +203,8 @@ class ForwardCall : public Call {
                               .next_ticket = next_ticket_,
                               .lse = lse,
                               .sinks = sinks(),
-                              .scores = plan.scores, .heads_per_kv_head = problem.heads / problem.kv_heads});
+                              .scores = plan.scores,
+                              .heads_per_kv_head = problem.heads / problem.kv_heads});
   }
 
  private:
@@ -258,8 +270,10 @@ class BackwardCall : public Call {
 
   void differentiate() const {
     for (const Placed* input : {&q, &k, &v, &out_, &d_out_}) fetch(*input);
-    launch({Pass::kDelta, problem.element, problem.head_size, tile_.queries}, {static_cast<unsigned>(query_tiles())},
-           DeltaParams{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, problem.query_length, &progress_->next_item,
+    launch({Pass::kDelta, problem.element, problem.head_size, tile_.queries},
+           {static_cast<unsigned>(query_tiles())},
+           DeltaParams{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, problem.query_length,
+                       &progress_->next_item,
                        std::int64_t{sizeof(BackwardProgress) / sizeof(int)} + key_tiles()});
     launch_main(std::max(plan.schedule.tickets(), query_tiles()),
                 BackwardParams{.q = tensor_map(q, tile_.queries),

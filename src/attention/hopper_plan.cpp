@@ -13,6 +13,9 @@ namespace {
 // With fewer items than this for each SM, uneven ones leave SMs idle at the end.
 constexpr int kItemsPerSm = 3;
 
+// Below this, the rows and tiles that a taller query tile wastes cost more than sharing K and V saves.
+constexpr int kFewestPairedQueries = 4096;
+
 // An outlier that meets every tile lasts about as long as this many streams of a typical sparse mask.
 constexpr int kEarlyStreams = 12;
 // Outliers are few by nature: one rank in this many is examined.
@@ -25,23 +28,26 @@ ScoreForm score_form(const Problem& problem) {
 
 ScoreScale score_scale(const Problem& problem) {
   const ScoreForm form = score_form(problem);
-  const double outer = form == ScoreForm::kScaled ? problem.scale : form == ScoreForm::kSoftcapped ? problem.softcap : 1;
+  const double outer = form == ScoreForm::kScaled       ? problem.scale
+                       : form == ScoreForm::kSoftcapped ? problem.softcap
+                                                        : 1;
   return {static_cast<float>(problem.scale / outer), static_cast<float>(outer * std::numbers::log2e)};
 }
 
-// A backward item takes as many query heads as share a KV head and a mask, summing their dK and dV in registers,
-// unless that leaves too few items.
+// A backward item takes as many query heads as share a KV head and a mask, summing their dK and dV in
+// registers, unless that leaves too few items.
 int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
   int shared = problem.heads / problem.kv_heads;
   if (problem.mask_kind == MaskKind::kIntervals) shared = std::gcd(shared, int{problem.mask.heads_per_plane});
   const std::int64_t single_head_items = std::int64_t{problem.batch} * problem.heads * tiles;
-  int heads = static_cast<int>(std::clamp<std::int64_t>(single_head_items / (kItemsPerSm * sm_count), 1, shared));
+  int heads =
+      static_cast<int>(std::clamp<std::int64_t>(single_head_items / (kItemsPerSm * sm_count), 1, shared));
   while (shared % heads != 0) --heads;
   return heads;
 }
 
-// How many streams can have in L2 what their items read over and over. Each half of an H100's L2 keeps its own
-// copy of what its SMs read, and the data read once needs room too.
+// How many streams can have in L2 what their items read over and over. Each half of an H100's L2 keeps its
+// own copy of what its SMs read, and the data read once needs room too.
 std::int64_t streams_in_l2(const Problem& problem, Direction direction, int heads_per_stream, int l2_bytes) {
   const auto fitting = [&](std::int64_t tokens, int bytes_per_channel) {
     const std::int64_t bytes = std::max<std::int64_t>(tokens, 1) * problem.head_size * bytes_per_channel;
@@ -56,10 +62,12 @@ std::int64_t streams_in_l2(const Problem& problem, Direction direction, int head
 }  // namespace
 
 Plan make_plan(const Problem& problem, Direction direction, Capacity capacity) {
-  const MainVariant variant{direction, problem.element, problem.head_size, problem.mask_kind, score_form(problem)};
+  MainVariant variant{direction, problem.element, problem.head_size, problem.mask_kind, score_form(problem)};
+  variant.paired = variant.can_pair() && problem.query_length >= kFewestPairedQueries;
   const int query_tiles = ceil_div(problem.query_length, variant.tile().queries);
   const int key_tiles = ceil_div(problem.key_length, variant.tile().keys);
-  const std::int64_t all_tiles = std::int64_t{problem.batch} * problem.heads * std::max({query_tiles, key_tiles, 1});
+  const std::int64_t all_tiles =
+      std::int64_t{problem.batch} * problem.heads * std::max({query_tiles, key_tiles, 1});
   runtime::require<Unsupported>(all_tiles <= kMaxTokens, "batch x heads x tiles is ", all_tiles,
                                 ", but one call on the GPU takes at most ", kMaxTokens);
 

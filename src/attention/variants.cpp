@@ -1,7 +1,6 @@
 #include "attention/variants.h"
 
 #include <array>
-#include <cstring>
 #include <set>
 #include <string>
 #include <string_view>
@@ -43,19 +42,18 @@ std::string_view spell(Pass pass) {
 
 }  // namespace
 
-std::string tuning() { const char* t = getenv("TS_TUNE"); return t ? t : ""; }
-static int tuned(const std::string& tune, const char* key, int value) {
-  auto at = tune.find(key);
-  return at == std::string::npos ? value : atoi(tune.c_str() + at + strlen(key));
+// A pair visits the union of its blocks' tiles, which only plain masks are known to keep small. Small heads
+// move too few bytes to gain.
+bool MainVariant::can_pair() const {
+  return direction == Direction::kForward && head_size == 128 && mask != MaskKind::kIntervals;
 }
 
 TileShape MainVariant::tile() const {
-  // Small heads leave the softmax more work than the tensor cores, which a third warpgroup helps to hide.
-  if (direction == Direction::kForward) return {tuned(tune, "X_Q=", head_size == 64 ? 192 : 128), tuned(tune, "X_K=", 128)};
-  return {tuned(tune, "X_Q=", head_size == 64 ? 128 : 64), 128};
+  if (direction == Direction::kBackward) return {head_size == 64 ? 128 : 64, 128};
+  // Small heads leave the softmax more work than the tensor cores, which a third warpgroup helps to hide. It
+  // leaves too few registers for a softcap.
+  return {head_size == 64 && score_form != ScoreForm::kSoftcapped ? 192 : 128 * blocks(), 128};
 }
-
-int MainVariant::blocks() const { return tile().queries == 256 ? 2 : 1; }
 
 unsigned MainVariant::threads() const {
   const int consumer_rows = direction == Direction::kForward ? tile().queries / blocks() : tile().keys;
@@ -65,21 +63,17 @@ unsigned MainVariant::threads() const {
 runtime::KernelSpec MainVariant::spec() const {
   const std::string_view pass = direction == Direction::kForward ? "forward" : "backward";
   const auto [queries, keys] = tile();
-  std::string defines; std::istringstream words(tune);
-  for (std::string w; words >> w;) { if (auto e = w.find('='); e != w.npos) w[e] = ' '; defines += "#define " + w + "\n"; }
-  const bool unusual_width = queries % 64 != 0 || keys % 64 != 0;
   return {
       .name = concat("attention_", pass, '.', spell(element).label, ".d", head_size, '.', spell(mask).label,
-                     spell(score_form).label),
-      .source = concat(defines, unusual_width ? "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" : "",  //
-                       "#include \"attention/sm90_", pass, ".cuh\"\n",                          //
-                       "#include \"masks/dense.h\"\n",                                          //
-                       "#include \"masks/intervals.h\"\n",                                      //
-                       "using namespace tilesieve;\n",                                          //
-                       "struct Config {\n",                                                     //
-                       "  using Element = ", spell(element).code, ";\n",                        //
-                       "  using Mask = ", spell(mask).code, '<', queries, ", ", keys, ">;\n",   //
-                       "  static constexpr int kHeadSize = ", head_size, ";\n",                 //
+                     spell(score_form).label, paired ? ".paired" : ""),
+      .source = concat("#include \"attention/sm90_", pass, ".cuh\"\n",                         //
+                       "#include \"masks/dense.h\"\n",                                         //
+                       "#include \"masks/intervals.h\"\n",                                     //
+                       "using namespace tilesieve;\n",                                         //
+                       "struct Config {\n",                                                    //
+                       "  using Element = ", spell(element).code, ";\n",                       //
+                       "  using Mask = ", spell(mask).code, '<', queries, ", ", keys, ">;\n",  //
+                       "  static constexpr int kHeadSize = ", head_size, ";\n",                //
                        "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
       .entry = concat("tilesieve::sm90_", pass, "<Config>"),
   };
@@ -111,9 +105,13 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
         for (const ScoreForm form : {ScoreForm::kScaled, ScoreForm::kSoftcapped, ScoreForm::kPrescaled}) {
           const MainVariant backward{Direction::kBackward, element, size, mask, form};
           const int queries = backward.tile().queries;
-          specs.push_back(MainVariant{Direction::kForward, element, size, mask, form}.spec());
+          MainVariant forward{Direction::kForward, element, size, mask, form};
+          specs.push_back(forward.spec());
+          forward.paired = true;
+          if (forward.can_pair()) specs.push_back(forward.spec());
           specs.push_back(backward.spec());
-          passes.insert({{Pass::kDelta, element, size, queries}, {.pass = Pass::kDsink, .query_tile = queries}});
+          passes.insert(
+              {{Pass::kDelta, element, size, queries}, {.pass = Pass::kDsink, .query_tile = queries}});
         }
       }
     }

@@ -18,8 +18,6 @@ struct TileShape {
   int keys;
 };
 
-std::string tuning();
-
 // The forward or the backward kernel.
 struct MainVariant {
   Direction direction;
@@ -27,12 +25,13 @@ struct MainVariant {
   int head_size;
   MaskKind mask;
   ScoreForm score_form;
-  std::string tune = tuning();
+  bool paired = false;  // two blocks of a cluster share each K and V tile
 
   auto operator<=>(const MainVariant&) const = default;
 
   TileShape tile() const;
-  int blocks() const;  // that share a tile, as a cluster
+  bool can_pair() const;
+  int blocks() const { return paired ? 2 : 1; }
   unsigned threads() const;
   runtime::KernelSpec spec() const;
 };

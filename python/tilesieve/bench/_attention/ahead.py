@@ -21,7 +21,8 @@ def kernel_patterns(case: Case) -> list[str]:
     variant = f"bf16.d{case.head_size}"
     delta = f"attention_delta.{variant}.*"
     if kind := {"full": "dense", "causal": "causal"}.get(case.mask):
-        return [f"attention_*.{variant}.{kind}", delta]
+        paired = [f"attention_forward.{variant}.{kind}.paired"] if case.head_size == 128 else []
+        return [f"attention_*.{variant}.{kind}", *paired, delta]
     return [f"attention_*.{variant}.intervals", delta, "mask_bounds.intervals", "mask_schedule"]
 
 
