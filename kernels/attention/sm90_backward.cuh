@@ -197,7 +197,6 @@ struct Sm90Backward {
         hidden.gather([&](int first) { return mask(item_).hidden_queries(key_, visit.tile(), first); });
       }
       finish_products<0>(p, d_p);
-      shape_scores<Config::kScoreForm>(p, params_.scores);
       if (visit.partial()) hidden.fill(p, -kInfinity);
 
       // In two halves, so that the first half's share of dV runs under the second half's exponentials.
@@ -244,6 +243,7 @@ struct Sm90Backward {
     // Turns 16 queries' scores into P, and their dP into dS.
     TS_DEVICE void differentiate_softmax(Scores& p, Scores& d_p, int block,
                                          const RowTerms<kQueryTile>& terms) {
+      constexpr ScoreForm kForm = Config::kScoreForm;
       const auto of_query = [](const float* term, int column) {
         const float2 pair = reinterpret_cast<const float2*>(term + Scores::first_column())[column / 2 * 4];
         return column % 2 == 0 ? pair.x : pair.y;
@@ -251,12 +251,13 @@ struct Sm90Backward {
 
       p.for_each([&](float& score, int row, int column) {
         if (column / 4 != block) return;
-        float gradient = d_p(row, column) - of_query(terms.delta, column);
-        // Saturating keeps the cap's slope finite at a hidden score.
-        if constexpr (Config::kScoreForm == ScoreForm::kSoftcapped)
-          gradient *= __saturatef(1 - score * score);
-        score = fast_exp2(score * params_.scores.outer - of_query(terms.lse2, column));
-        d_p(row, column) = score * gradient;
+        // Shaping comes after masking here, which needs fewer registers, but it loses a hidden score's
+        // infinity.
+        const bool hidden = kForm != ScoreForm::kScaled && score == -kInfinity;
+        const float x = shaped<kForm>(score, params_.scores);
+        const float slope = kForm == ScoreForm::kSoftcapped ? __saturatef(1 - x * x) : 1;
+        score = hidden ? 0 : fast_exp2(x * params_.scores.outer - of_query(terms.lse2, column));
+        d_p(row, column) = score * ((d_p(row, column) - of_query(terms.delta, column)) * slope);
       });
     }
 

@@ -32,9 +32,9 @@ struct Sm90Forward {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
   // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at
-  // once.
-  static constexpr bool kQueryInRegisters = kConsumers == 2;
-  static constexpr int kQueryStages = kQueryInRegisters ? 1 : 2;
+  // once. Only the plainest kernels have them to spare.
+  static constexpr bool kQueryInRegisters = kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled;
+  static constexpr int kQueryStages = kQueryInRegisters || kHeadSize > 64 ? 1 : 2;
   static constexpr int kStages = kHeadSize > 64 ? 2 : 4;
   static constexpr int kOwnKeys = Accumulator<kKeyTile>::kOwnColumns;
   // An item's record outlives its Q: it is read once more while the next item starts.
@@ -242,7 +242,8 @@ struct Sm90Forward {
     TS_DEVICE bool prepare_scores() {
       shared_.k_ring.release(step_);
       if (!kQueryInRegisters && visit_.last()) shared_.q_ring.release(item_);
-      shape_scores<Config::kScoreForm>(scores_, params_.scores);
+      scores_.for_each(
+          [&](float& score, int, int) { score = shaped<Config::kScoreForm>(score, params_.scores); });
       if (visit_.partial()) hidden_.fill(scores_, -kInfinity);
       return softmax_.rebase(scores_, params_.scores.outer, decay_);
     }

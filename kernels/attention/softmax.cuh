@@ -6,13 +6,11 @@
 
 namespace tilesieve {
 
-// The part of the way from dot products to logits that cannot wait until after masking.
-template <ScoreForm kForm, int kColumns>
-TS_DEVICE void shape_scores(Accumulator<kColumns>& scores, ScoreScale scale) {
-  scores.for_each([&](float& score, int, int) {
-    if constexpr (kForm == ScoreForm::kPrescaled) score *= scale.inner;
-    if constexpr (kForm == ScoreForm::kSoftcapped) score = fast_tanh(score * scale.inner);
-  });
+// What ScoreScale::outer multiplies to give a base-2 logit.
+template <ScoreForm kForm>
+TS_DEVICE float shaped(float score, ScoreScale scale) {
+  if constexpr (kForm == ScoreForm::kScaled) return score;
+  return kForm == ScoreForm::kSoftcapped ? fast_tanh(score * scale.inner) : score * scale.inner;
 }
 
 // Weights are 2^(logit - reference). The reference need not be the maximum: any value serves that keeps the
