@@ -85,12 +85,9 @@ def test_graph_capture_as_the_first_call_of_a_process():
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=180)
 
 
-@pytest.mark.parametrize("size", [64, 128])
-def test_repeated_runs_while_other_streams_hold_some_sms(size):
+def repeat_while_other_streams_hold_some_sms(data, mask=None, **options):
     """A persistent kernel must not count on all its blocks running together, as it cannot beside NCCL."""
-    data = Data("cuda", 1500, batch=2, heads=16, kv_heads=8, size=size)
-    mask = masks.documents(random_lengths(data.generator, 2, 1500, 4), tokens=1500, device="cuda")
-    first = data.check(mask)
+    first = data.check(mask, **options)
     others = [torch.cuda.Stream() for _ in range(8)]
     matrix = data.randn(2048, 2048)
     torch.cuda.synchronize()
@@ -100,7 +97,7 @@ def test_repeated_runs_while_other_streams_hold_some_sms(size):
             with torch.cuda.stream(stream):
                 torch.cuda._sleep((index + repeat) % 4 * CYCLES_PER_MILLISECOND // 4)
                 matrix @ matrix
-        results = data.differentiate(attention_with(mask))
+        results = data.differentiate(attention_with(mask, **options))
         for name in "out", "lse":
             assert torch.equal(results[name], first[name]), f"{name} changed in run {repeat}"
         for name in "d_q", "d_k", "d_v":  # The order of a sum may move the last bit.
@@ -110,6 +107,18 @@ def test_repeated_runs_while_other_streams_hold_some_sms(size):
                 f"{name} changed in run {repeat} at {(change > allowed).nonzero()}"
             )
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_repeated_runs_beside_busy_streams(size):
+    data = Data("cuda", 1500, batch=2, heads=16, kv_heads=8, size=size)
+    mask = masks.documents(random_lengths(data.generator, 2, 1500, 4), tokens=1500, device="cuda")
+    repeat_while_other_streams_hold_some_sms(data, mask)
+
+
+@pytest.mark.parametrize(("keys", "causal"), [(300, False), (4225, True)])
+def test_repeated_runs_of_paired_blocks_beside_busy_streams(keys, causal):
+    repeat_while_other_streams_hold_some_sms(Data("cuda", 4225, keys, heads=12), causal=causal)
 
 
 @pytest.mark.sanitize
@@ -144,6 +153,14 @@ class TestUnderTheSanitizer:
         data = Data("cuda", 260, 100)
         data.k = data.k.transpose(1, 3).contiguous().transpose(1, 3)
         self.check(data, causal=True)
+
+    def test_paired_blocks(self):
+        data = Data("cuda", 4097, 257)
+        data.d_out = None  # only the forward pass pairs its blocks
+        self.check(data)
+
+    def test_enough_queries_for_spare_warps_to_finish_dq(self):
+        self.check(Data("cuda", 513, 129))
 
     def test_one_query(self):
         self.check(Data("cuda", 1, 257, size=64, dtype=torch.float16))
