@@ -79,9 +79,7 @@ struct Sm90Backward {
         if (elected()) {
           shared.items[items % kStages] = item;
           arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(KeyStage));
-          if (item.tile >= 0) {
-            load_tile(shared.keys[items % kStages].k, params.k, keys, arrived, kUsedOnce);
-          }
+          if (item.tile >= 0) load_tile(shared.keys[items % kStages].k, params.k, keys, arrived, kUsedOnce);
         }
         if (item.tile < 0) return;
       }

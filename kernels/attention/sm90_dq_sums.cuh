@@ -57,13 +57,14 @@ class DqSums {
     __syncwarp();
   }
 
-  // Under a mask this short the whole kernel is bound by memory. Spare warps would only get in its way, and
-  // the consumers close every tile at the end. The median key tile of the first stream stands for all.
+  // Under a very short mask the whole kernel is bound by memory. Spare warps would only get in its way, so
+  // the consumers close every tile at the end. A sample of the first stream's key tiles decides.
   TS_DEVICE bool worth_overlapping() const {
-    constexpr int kFewestVisits = 8;
+    constexpr int kFewestMeanVisits = 8;
     if (params_.schedule.tiles == 0) return true;
-    const Mask mask(params_.mask, 0, 0);
-    return mask.query_tiles(mask.key_tile_at(params_.schedule.tiles / 2)).size() >= kFewestVisits;
+    const int key_tile = lane_index() * params_.schedule.tiles / kWarpSize;
+    const int visits = Mask(params_.mask, 0, 0).query_tiles(key_tile).size();
+    return __reduce_add_sync(kAllLanes, visits) >= kFewestMeanVisits * kWarpSize;
   }
 
   // Any warp of any block may join in. Tickets follow the sections of the schedule. Each half piece in

@@ -58,7 +58,7 @@ struct QueryOrder {
 };
 
 struct KeyOrder {
-  static constexpr int kQueryTile = 64;  // the unit of a key tile's work
+  static constexpr int kQueryTile = 128;  // the unit of a key tile's work
 
   const KeyTileSummary* summaries;
   int query_length;

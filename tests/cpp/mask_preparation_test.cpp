@@ -88,7 +88,7 @@ TEST(MaskPreparation, HeavyTilesComeFirstAndNeighboursStayTogether) {
   expect_query_order<128>(prepared);
   expect_query_order<192>(prepared);
 
-  const auto mask = prepared.tiled<64>();
+  const auto mask = prepared.tiled<128>();
   std::vector<std::pair<int, int>> order;
   for (int rank = 0; rank < mask.keys().count(); ++rank) {
     const int tile = mask.key_tile_at(rank);
