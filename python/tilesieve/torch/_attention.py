@@ -9,8 +9,8 @@ from typing import Any, Literal, NoReturn, overload
 import torch
 from torch import Tensor
 
-from tilesieve import masks  # not its names: it imports this package, so it may still be loading
 from tilesieve.torch._library import library_for
+from tilesieve.torch._masks import Mask
 
 _operators = torch.library.Library("tilesieve", "FRAGMENT")
 
@@ -38,7 +38,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: masks.Mask | None = ...,
+    mask: Mask | None = ...,
     *,
     causal: bool = ...,
     scale: float | None = ...,
@@ -51,7 +51,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: masks.Mask | None = ...,
+    mask: Mask | None = ...,
     *,
     causal: bool = ...,
     scale: float | None = ...,
@@ -64,7 +64,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: masks.Mask | None = ...,
+    mask: Mask | None = ...,
     *,
     causal: bool = ...,
     scale: float | None = ...,
@@ -76,7 +76,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: masks.Mask | None = None,
+    mask: Mask | None = None,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -100,7 +100,7 @@ def attention(
     """
     if mask is None:
         mask_arguments: tuple[Tensor | None, int, int] = None, 0, 0
-    elif isinstance(mask, masks.Mask):
+    elif isinstance(mask, Mask):
         mask_arguments = mask._storage, mask.query_length, mask.key_length
     else:
         raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")

@@ -71,7 +71,7 @@ def _extents(rows: list[Any]) -> list[int]:
 def _padded(values: Any, extents: list[int], pad: _Pad) -> list[Any]:
     missing = extents[0] - len(values)
     if len(extents) > 1:
-        return [_padded(row, extents[1:], pad) for row in [*values, *[[]] * missing]]
+        return [_padded(row, extents[1:], pad) for row in [*values, *[()] * missing]]
     return [*values, *[values[-1] if pad == "last" and values else 0] * missing]
 
 

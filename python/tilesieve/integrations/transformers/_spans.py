@@ -23,7 +23,7 @@ class Spans:
         return Spans(self.first.to(device), self.end.to(device))
 
     def to_mask(self, queries: int) -> masks.Mask:
-        bounds = torch.broadcast_tensors(self.end, self.first)  # type: ignore[no-untyped-call]
+        bounds = torch.broadcast_tensors(self.end, self.first)
         return masks.intervals(torch.stack(bounds, dim=-1)[:, None], query_length=queries)
 
     def to_dense(self, queries: int) -> torch.Tensor:
