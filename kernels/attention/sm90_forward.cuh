@@ -32,7 +32,7 @@ struct Sm90Forward {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
   // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at
-  // once. Only the plainest kernels have them to spare.
+  // once. Only the plainest kernels have the room.
   static constexpr bool kQueryInRegisters = kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled;
   static constexpr int kQueryStages = kQueryInRegisters || kHeadSize > 64 ? 1 : 2;
   static constexpr int kStages = kHeadSize > 64 ? 2 : 4;

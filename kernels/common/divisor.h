@@ -10,14 +10,14 @@ namespace tilesieve {
 class Divisor {
  public:
   Divisor() = default;
-  // NOLINTNEXTLINE(google-explicit-constructor)
+  // NOLINTNEXTLINE(misc-explicit-constructor)
   TS_PORTABLE constexpr Divisor(int value) : value_(value) {
     while (int64_t{1} << shift_ < value) ++shift_;
     const auto excess = static_cast<uint64_t>((int64_t{1} << shift_) - value);
     multiplier_ = value > 0 ? static_cast<uint32_t>((excess << 32U) / static_cast<uint64_t>(value) + 1) : 0;
   }
 
-  // NOLINTNEXTLINE(google-explicit-constructor)
+  // NOLINTNEXTLINE(misc-explicit-constructor)
   TS_PORTABLE constexpr operator int() const { return value_; }
 
   TS_PORTABLE friend constexpr int operator/(int dividend, Divisor by) {

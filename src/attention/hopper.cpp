@@ -141,7 +141,7 @@ class Call {
   const Problem& problem;
   const runtime::Device& device;
   const Plan plan;
-  const Stream stream;
+  Stream stream;
   Carver carver;
   const Placed q;
   const Placed k;
@@ -229,7 +229,7 @@ class BackwardCall : public Call {
         progress_(carver.take<BackwardProgress>(1)),
         warps_done_(carver.take<int>(key_tiles())),
         parts_per_head_(plan.schedule.streams.per_batch / problem.kv_heads),
-        dkv_parts_(carver.take<float>(parts_per_head_ > 1 ? 2 * parts_per_head_ * kv_elements() : 0)) {
+        dkv_parts_(carver.take<float>(parts_per_head_ > 1 ? 2 * kv_elements() * parts_per_head_ : 0)) {
     require<Unsupported>(!gradients.deterministic,
                          "attention's backward pass on the GPU adds up dQ in no fixed order, so it cannot be "
                          "deterministic; the CPU's is");

@@ -27,10 +27,9 @@ ScoreForm score_form(const Problem& problem) {
 }
 
 ScoreScale score_scale(const Problem& problem) {
-  const ScoreForm form = score_form(problem);
-  const double outer = form == ScoreForm::kScaled       ? problem.scale
-                       : form == ScoreForm::kSoftcapped ? problem.softcap
-                                                        : 1;
+  double outer = problem.scale;
+  if (score_form(problem) == ScoreForm::kSoftcapped) outer = problem.softcap;
+  if (score_form(problem) == ScoreForm::kPrescaled) outer = 1;
   return {static_cast<float>(problem.scale / outer), static_cast<float>(outer * std::numbers::log2e)};
 }
 
@@ -41,7 +40,7 @@ int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
   if (problem.mask_kind == MaskKind::kIntervals) shared = std::gcd(shared, int{problem.mask.heads_per_plane});
   const std::int64_t single_head_items = std::int64_t{problem.batch} * problem.heads * tiles;
   int heads =
-      static_cast<int>(std::clamp<std::int64_t>(single_head_items / (kItemsPerSm * sm_count), 1, shared));
+      static_cast<int>(std::clamp<std::int64_t>(single_head_items / sm_count / kItemsPerSm, 1, shared));
   while (shared % heads != 0) --heads;
   return heads;
 }
