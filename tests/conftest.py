@@ -29,9 +29,9 @@ def device(request):
 
 
 @pytest.fixture
-def debug_switch():
-    """Turns TILESIEVE_DEBUG on for one test."""
+def debug_switch(request):
+    """Turns TILESIEVE_DEBUG on for one test, or off if it is parametrised with False."""
     before = library().debug_enabled()
-    library().set_debug_enabled(True)
+    library().set_debug_enabled(getattr(request, "param", True))
     yield
     library().set_debug_enabled(before)

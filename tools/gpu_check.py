@@ -56,8 +56,10 @@ def _test_steps(families: list[str]) -> list[Step]:
     uncached = {**limit, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     # Importing the other files, and the models that they use, would be slow under a sanitizer.
     marked = ["-m", "gpu and sanitize", *(str(file) for file in files if "mark.sanitize" in file.read_text())]
-    for tool in ("memcheck", "racecheck"):
-        steps.append(Step(tool, [sanitizer, "--tool", tool, *options, *pytest, *marked], uncached))
+    # racecheck needs every lane to arrive on a barrier for itself, as they do in a debug build.
+    for tool, extra in (("memcheck", {}), ("racecheck", {"TILESIEVE_DEBUG": "1"})):
+        command = [sanitizer, "--tool", tool, *options, *pytest, "-m", "gpu and sanitize"]
+        steps.append(Step(tool, command, uncached | extra))
     return steps
 
 

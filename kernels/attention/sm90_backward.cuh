@@ -328,7 +328,7 @@ __global__ void __launch_bounds__(Sm90Backward<Config>::kThreads, 1)
     shared.v_ring.init(Kernel::kConsumerWarps);
     shared.q_ring.init(Kernel::kConsumerWarps);
     shared.d_out_ring.init(Kernel::kConsumerWarps);
-    shared.d_scores_stored.init(Kernel::kConsumerWarps);
+    shared.d_scores_stored.init(Kernel::kConsumerWarps * kWarpArrivals);
     shared.scheduler.init();
   }
   publish_barriers();

@@ -51,7 +51,8 @@ class DqSums {
     return static_cast<DqPiece*>(params_.scratch.dq_sums) + int64_t{scratch_index} * kPieces;
   }
 
-  // Each consumer warp calls this once its additions for an item have been delivered.
+  // Each consumer warp calls this once its additions for an item have been delivered. They have then taken
+  // effect in L2, where closers read them, so the count needs no fence of its own.
   TS_DEVICE void report_done(int stream, int key_tile) const {
     if (elected()) atomicAdd(warps_done(stream, key_tile), 1);
     __syncwarp();

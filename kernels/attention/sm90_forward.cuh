@@ -215,12 +215,12 @@ struct Sm90Forward {
     TS_DEVICE void clear_unseen_values() {
       if (!visit_.partial() || !__any_sync(kAllLanes, unseen_ != 0)) return;
       shared_.v_ring.wait(step_ - 1, "V");
-      for (int index = warp_ % kWarpgroupWarps; index < Hidden::kShare; index += kWarpgroupWarps) {
-        if (unseen_ >> index & 1) shared_.v[(step_ - 1) % kStages].zero_row(Hidden::slot(index));
-      }
+      static_assert(Hidden::kShare <= kConsumerWarps,
+                    "all warps hold the same keys, and each clears one a lane");
+      if (unseen_ >> warp_ & 1) shared_.v[(step_ - 1) % kStages].zero_row(Hidden::slot(warp_));
       unseen_ = 0;
       fence_for_async_readers();
-      NamedBarrier<kWarpgroupSize>{1 + kConsumers + warpgroup()}.sync();
+      NamedBarrier<kConsumerWarps * kWarpSize>{1 + kConsumers}.sync();
     }
 
     TS_DEVICE void start_scores() {

@@ -106,7 +106,7 @@ class Scheduler {
   // loads, and no earlier, since a ticket drawn too soon unbalances the end of the launch.
   static constexpr int kLead = 2;
 
-  TS_DEVICE void init() { mailbox_.init(1); }
+  TS_DEVICE void init() { mailbox_.init(1, kWarpArrivals); }
 
   // Walk is FromQueryTile or FromKeyTile.
   template <class Walk, class Params, class Draw>

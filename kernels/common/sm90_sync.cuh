@@ -20,12 +20,11 @@ TS_DEVICE bool elected() {
 // Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
 TS_DEVICE void fence_for_async_readers() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
-// Under TILESIEVE_DEBUG a wait that lasts for seconds traps, and names what it was waiting for.
+// Under TILESIEVE_DEBUG a wait that outlasts `seconds` traps, and names what it was waiting for.
 template <class Ready>
-TS_DEVICE void spin_until(Ready ready, [[maybe_unused]] const char* name) {
+TS_DEVICE void spin_until(Ready ready, [[maybe_unused]] const char* name, [[maybe_unused]] uint64_t seconds) {
 #ifdef TILESIEVE_DEBUG
-  constexpr uint64_t kPatienceNanoseconds = 2'000'000'000;
-  const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + kPatienceNanoseconds;
+  const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + seconds * 1'000'000'000;
 #endif
   while (!ready()) {
 #ifdef TILESIEVE_DEBUG
@@ -51,7 +50,7 @@ TS_DEVICE void await_at_least(const int* counter, int value, const char* name) {
         if (seen < value) __nanosleep(kPauseNanoseconds);
         return seen >= value;
       },
-      name);
+      name, /*seconds=*/60);  // other blocks may rightly take a large part of a launch
 }
 
 // One of the block's sixteen hardware barriers; 0 belongs to __syncthreads.
@@ -70,6 +69,14 @@ TS_DEVICE uint32_t address_in(uint32_t block, const void* object) {
   return address;
 }
 
+// One lane arrives for its warp. racecheck credits an arrival to that lane alone, so a debug build has all
+// arrive.
+#ifdef TILESIEVE_DEBUG
+inline constexpr int kWarpArrivals = kWarpSize;
+#else
+inline constexpr int kWarpArrivals = 1;
+#endif
+
 // An mbarrier in shared memory.
 class Barrier {
  public:
@@ -78,10 +85,10 @@ class Barrier {
 
   TS_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
 
-  // One arrival for what all lanes did before.
+  // A warp counts as kWarpArrivals.
   TS_DEVICE void arrive_as_warp() {
     __syncwarp();
-    if (elected()) arrive();
+    if (kWarpArrivals > 1 || elected()) arrive();
   }
 
   // On this barrier's twin in a block of the cluster.
@@ -96,7 +103,7 @@ class Barrier {
 
   // Waits until the barrier has completed for the time numbered `round`, from 0. Round -1 passes at once.
   TS_DEVICE void wait(uint32_t round, const char* name) {
-    spin_until([&] { return cuda::ptx::mbarrier_try_wait_parity(&state_, round % 2); }, name);
+    spin_until([&] { return cuda::ptx::mbarrier_try_wait_parity(&state_, round % 2); }, name, /*seconds=*/2);
   }
 
  private:
@@ -108,12 +115,15 @@ class Barrier {
 template <int kStages, int kBlocks = 1>
 class Ring {
  public:
+  static_assert(kBlocks <= 2, "a ring is shared by a pair of blocks at most");
+
   TS_DEVICE static uint32_t stage(uint32_t load) { return load % kStages; }
 
-  TS_DEVICE void init(int consumer_warps) {
+  // The producer arrives once, unless a whole warp fills the stage.
+  TS_DEVICE void init(int consumer_warps, int producer_arrivals = 1) {
     for (int i = 0; i < kStages; ++i) {
-      full_[i].init(1);
-      empty_[i].init(consumer_warps * kBlocks);
+      full_[i].init(producer_arrivals);
+      empty_[i].init(consumer_warps * (kWarpArrivals + kBlocks - 1));
     }
   }
 
@@ -126,12 +136,9 @@ class Ring {
   TS_DEVICE void wait(uint32_t load, const char* name) { full_[stage(load)].wait(load / kStages, name); }
 
   TS_DEVICE void release(uint32_t load) {
-    if constexpr (kBlocks == 1) {
-      empty_[stage(load)].arrive_as_warp();
-    } else {
-      __syncwarp();
-      if (lane_index() < kBlocks) empty_[stage(load)].arrive_in(lane_index());
-    }
+    Barrier& empty = empty_[stage(load)];
+    empty.arrive_as_warp();
+    if (kBlocks > 1 && elected()) empty.arrive_in(blockIdx.x % 2 ^ 1);
   }
 
   // A block may not exit while others have yet to arrive on its barriers.

@@ -82,7 +82,8 @@ def test_every_kernel_on_a_small_case():
 
 
 @pytest.mark.sanitize
-def test_wrong_values_stay_in_bounds():
+@pytest.mark.parametrize("debug_switch", [False], indirect=True)
+def test_wrong_values_stay_in_bounds(debug_switch):
     wild = torch.tensor([[5, -(2**63), 2**63 - 1, 90], [-1, 2**31, 3, -(2**31)]], device="cuda")
     built = [
         masks.documents(wild, tokens=100),
