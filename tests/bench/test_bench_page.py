@@ -29,6 +29,7 @@ def row(case, group, ours, peers=(), **fields):
         "errors": {"out": 1e-3, "lse": 2e-3, "d_q": 3e-3, "d_k": 4e-3, "d_v": 5e-3},
         "correct": True,
         "memory": None,
+        "yardstick": None,
         **fields,
     }
 
@@ -43,7 +44,16 @@ def files(tmp_path):
         tmp_path / "card.json",
         row("causal_document-32k", "sparse", (2, 4), {"flex": (4, 2), "varlen": (3, 8)}),
         row("document-8k", "sparse", (2, 4), {"flex": (16, 32)}, failures={"varlen": "OSError: broken"}),
-        row("gqa-30001", "gqa", (2.5, 2)),
+        row(
+            "gqa-30001",
+            "gqa",
+            (2.5, 2),
+            yardstick={
+                "case": "causal_document-32k",
+                "flops": {"forward": 2 * 10**12, "backward": 2 * 10**12},
+                "timings": {"forward": {"median": 4}, "backward": {"median": 8}},
+            },
+        ),
         row("memory-1m", "memory", (2, 2), memory={"peak": 5 * 2**30, "scratch": 2**30}),
     )
     write(tmp_path / "card.partial.json", row("unfinished", "sparse", (1, 1)))

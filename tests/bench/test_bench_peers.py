@@ -81,3 +81,14 @@ def test_a_gpu_case_is_checked_and_measured_beside_varlen():
     assert (list(row["timings"]), row["failures"]) == (["tilesieve", "varlen"], {})
     assert row["memory"]["scratch"] > 0
     assert row["memory"]["peak"] - row["memory"]["scratch"] == 8 * (2 * 2048 * 4 * 128 * 2)
+
+
+def test_a_yardstick_is_timed_beside_its_case_and_is_no_peer():
+    other = replace(small("full", "sdpa"), name="other")
+    row = measure(replace(small("causal", "sdpa"), yardstick=other), [])
+    assert list(row["timings"]) == ["tilesieve"]
+    assert row["yardstick"]["case"] == "other"
+    assert row["yardstick"]["flops"]["forward"] > row["flops"]["forward"]
+    assert (
+        row["yardstick"]["timings"]["backward"]["calls"] == row["timings"]["tilesieve"]["backward"]["calls"]
+    )

@@ -26,6 +26,14 @@ class Memory(TypedDict):
     scratch: int  # the peak less inputs, outputs and gradients
 
 
+class Yardstick(TypedDict):
+    """Tilesieve on another case, timed in turn with this one."""
+
+    case: str
+    flops: dict[str, int]  # by phase
+    timings: dict[str, Timing]  # by phase
+
+
 class Row(TypedDict):
     """What one case measured."""
 
@@ -38,6 +46,7 @@ class Row(TypedDict):
     errors: dict[str, float]  # by tensor, against float64
     correct: bool
     memory: Memory | None
+    yardstick: Yardstick | None
 
 
 class Machine(TypedDict):

@@ -34,6 +34,7 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
     peers: tuple[str, ...] = ()
+    yardstick: "Case | None" = None  # whose throughput this one's is set against, at the same clocks
 
     def pattern(self) -> Pattern:
         """Build the mask on the case's device."""
@@ -83,8 +84,9 @@ def cases() -> dict[str, Case]:
         for case in families
         if case.group == "dense"
     ]
+    plain_heads = next(case for case in families if case.name == "causal_document-32k")
     others = [
-        Case("gqa-30001", "gqa", "causal_document", 30001, kv_heads=8),
+        Case("gqa-30001", "gqa", "causal_document", 30001, kv_heads=8, yardstick=plain_heads),
         Case("memory-512k", "memory", "short_documents", 2**19, heads=4, kv_heads=4),
         Case("memory-1m", "memory", "short_documents", 2**20, heads=4, kv_heads=4),
         Case(

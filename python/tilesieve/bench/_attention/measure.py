@@ -16,7 +16,7 @@ from tilesieve.bench._attention.check import (
 )
 from tilesieve.bench._attention.contenders import PEERS, Contender, attend_with_lse, ours
 from tilesieve.bench._attention.patterns import Pattern
-from tilesieve.bench._results import OURS, Memory, Row
+from tilesieve.bench._results import OURS, Memory, Row, Yardstick
 from tilesieve.bench._timing import time_in_turn
 
 
@@ -67,18 +67,28 @@ def measure(case: Case, peers: Collection[str]) -> Row:
         except Exception as error:  # whatever befalls a peer, the other figures are still wanted
             failures[name] = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
+    timed = list(outs)
+    if other := case.yardstick:
+        contenders[other.name] = ours(other.pattern(), other.inputs())
+        outs[other.name] = _warm_up(contenders[other.name], None)
+
     forward = time_in_turn({name: each.forward for name, each in contenders.items()}, case.device)
     backward = time_in_turn(
         {name: partial(each.backward, outs[name]) for name, each in contenders.items()}, case.device
+    )
+    timings = {name: {"forward": forward[name], "backward": backward[name]} for name in contenders}
+    yardstick = other and Yardstick(
+        case=other.name, flops=other.flops(other.pattern()), timings=timings[other.name]
     )
     return Row(
         case=case.name,
         group=case.group,
         shape=case.shape(),
         flops=case.flops(pattern),
-        timings={name: {"forward": forward[name], "backward": backward[name]} for name in outs},
+        timings={name: timings[name] for name in timed},
         failures=failures,
         errors=errors,
         correct=correct,
         memory=memory,
+        yardstick=yardstick,
     )

@@ -63,7 +63,6 @@ _GROUPS = {
     "d64": "Full and causal, head size 64",
     "cpu": "Causal documents on the CPU",
 }
-_GQA_CASE, _GQA_YARDSTICK = "gqa-30001", "causal_document-32k"
 _MIB = 2**20
 
 
@@ -84,18 +83,19 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
     return [caption, table(header, lines)] if lines else []
 
 
-def _grouped_heads(rows: Sequence[Row]) -> list[str]:
-    by_case = {row["case"]: row for row in rows}
-    if _GQA_CASE not in by_case or _GQA_YARDSTICK not in by_case:
-        return []
-    forward, backward = (
-        teraflops(by_case[_GQA_CASE], OURS, phase) / teraflops(by_case[_GQA_YARDSTICK], OURS, phase)
-        for phase in _PHASES
-    )
-    return [
-        f"With 8 KV heads and 30001 tokens, causal documents run at {forward:.2f}x the TFLOP/s of\n"
-        f"`{_GQA_YARDSTICK}` forward, and {backward:.2f}x backward."
-    ]
+def _against_yardsticks(rows: Sequence[Row]) -> list[str]:
+    paragraphs = []
+    for row in rows:
+        if other := row["yardstick"]:
+            rates = {
+                phase: other["flops"][phase] / other["timings"][phase]["median"] / 1e9 for phase in _PHASES
+            }
+            forward, backward = (teraflops(row, OURS, phase) / rates[phase] for phase in _PHASES)
+            paragraphs.append(
+                f"`{row['case']}` runs at {forward:.2f}x the TFLOP/s of `{other['case']}` forward, and\n"
+                f"{backward:.2f}x backward. The two take turns, since a case timed alone has a lower clock."
+            )
+    return paragraphs
 
 
 def _memory(rows: Sequence[Row]) -> list[str]:
@@ -115,7 +115,7 @@ def _memory(rows: Sequence[Row]) -> list[str]:
 
 def summary(rows: Sequence[Row]) -> list[str]:
     """Return paragraphs with the headline figures of whichever cases were run."""
-    return [*_speedups(rows), *_grouped_heads(rows), *_memory(rows)]
+    return [*_speedups(rows), *_against_yardsticks(rows), *_memory(rows)]
 
 
 def _losses(rows: Sequence[Row]) -> list[str]:
