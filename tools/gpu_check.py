@@ -58,7 +58,7 @@ def _test_steps(families: list[str]) -> list[Step]:
     marked = ["-m", "gpu and sanitize", *(str(file) for file in files if "mark.sanitize" in file.read_text())]
     # racecheck needs every lane to arrive on a barrier for itself, as they do in a debug build.
     for tool, extra in (("memcheck", {}), ("racecheck", {"TILESIEVE_DEBUG": "1"})):
-        command = [sanitizer, "--tool", tool, *options, *pytest, "-m", "gpu and sanitize"]
+        command = [sanitizer, "--tool", tool, *options, *pytest, *marked]
         steps.append(Step(tool, command, uncached | extra))
     return steps
 
