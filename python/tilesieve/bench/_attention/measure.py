@@ -77,9 +77,10 @@ def measure(case: Case, peers: Collection[str]) -> Row:
         {name: partial(each.backward, outs[name]) for name, each in contenders.items()}, case.device
     )
     timings = {name: {"forward": forward[name], "backward": backward[name]} for name in contenders}
-    yardstick = other and Yardstick(
-        case=other.name, flops=other.flops(other.pattern()), timings=timings[other.name]
-    )
+    yardstick = None
+    if other:
+        flops = other.flops(other.pattern())
+        yardstick = Yardstick(case=other.name, flops=flops, timings=timings[other.name])
     return Row(
         case=case.name,
         group=case.group,
