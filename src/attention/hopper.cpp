@@ -5,6 +5,7 @@
 
 #include "attention/hopper_plan.h"
 #include "attention/pass_params.h"
+#include "runtime/carver.h"
 #include "runtime/check.h"
 #include "runtime/tensor_map.h"
 
@@ -32,28 +33,6 @@ const runtime::Device& serving_device(const Problem& problem) {
       ", but attention on the GPU takes 64 for both or 128 for both");
   return device;
 }
-
-// Cuts the workspace into pieces. Without a workspace it only counts.
-class Carver {
- public:
-  explicit Carver(void* base) : base_(reinterpret_cast<std::uintptr_t>(base)) {}
-
-  template <class T>
-  T* take(std::int64_t count) {
-    const std::uintptr_t start = ceil_div(base_ + used_, kAlignment) * kAlignment;
-    used_ = start - base_ + static_cast<std::size_t>(count) * sizeof(T);
-    return reinterpret_cast<T*>(start);  // NOLINT(performance-no-int-to-ptr)
-  }
-
-  // Enough wherever the workspace starts.
-  std::size_t bytes() const { return used_ + kAlignment; }
-
- private:
-  static constexpr std::uintptr_t kAlignment = 128;
-
-  std::uintptr_t base_;
-  std::size_t used_ = 0;
-};
 
 // An operand with its extents. If the copy engine cannot follow it, `rows` is a copy's place in the
 // workspace.
@@ -142,7 +121,7 @@ class Call {
   const runtime::Device& device;
   const Plan plan;
   Stream stream;
-  Carver carver;
+  runtime::Carver carver;
   const Placed q;
   const Placed k;
   const Placed v;

@@ -25,7 +25,7 @@ class Backward {
   std::size_t workspace_bytes() const {
     Arena arena;
     lay_out(arena);
-    return arena.workspace_bytes();
+    return arena.bytes();
   }
 
   void run(const Results& results, const Gradients& gradients, Workspace workspace) const {
@@ -64,7 +64,7 @@ class Backward {
   Scratch lay_out(Arena& arena) const {
     const Problem& problem = context_.problem;
     const std::int64_t rows = std::int64_t{problem.heads} * problem.query_length;
-    Scratch scratch = {{arena.array<T>(problem.batch * rows), rows, problem.query_length, 1}, {}};
+    Scratch scratch = {{arena.take<T>(problem.batch * rows), rows, problem.query_length, 1}, {}};
     scratch.workers.reserve(worker_count_);
     for (int worker = 0; worker < worker_count_; ++worker) {
       scratch.workers.emplace_back(context_, arena, one_sweep() ? key_tiles_ : 1);

@@ -32,8 +32,8 @@ struct BackwardStrip {
         q(arena.strip<T>(problem.head_size)),
         d_out(arena.strip<T>(problem.value_size)),
         d_q(arena.strip<T>(problem.head_size)),
-        lse(arena.array<T>(kStrip)),
-        delta(arena.array<T>(kStrip)) {}
+        lse(arena.take<T>(kStrip)),
+        delta(arena.take<T>(kStrip)) {}
 };
 
 template <class T, AttentionMask M>

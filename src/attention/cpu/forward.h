@@ -23,8 +23,8 @@ struct ForwardStrip {
       : queries{first_slot},
         q(arena.strip<T>(problem.head_size)),
         out(arena.strip<T>(problem.value_size)),
-        max(arena.array<T>(kStrip)),
-        sum(arena.array<T>(kStrip)) {}
+        max(arena.take<T>(kStrip)),
+        sum(arena.take<T>(kStrip)) {}
 };
 
 template <class T, AttentionMask M>
@@ -108,7 +108,7 @@ class Forward {
   std::size_t workspace_bytes() const {
     Arena arena;
     make_workers(arena);
-    return arena.workspace_bytes();
+    return arena.bytes();
   }
 
   void run(const Results& results, Workspace workspace) const {
