@@ -13,7 +13,10 @@ from tools.environment import CPUS, PYTHON, ROOT, variables
 
 MAX_WORKERS = 12  # each holds a CUDA context
 # The folders of tests/ that exercise each family.
-_FAMILIES = {"attention": ("attention", "masks", "compat", "integrations", "examples", "bench", "runtime")}
+_FAMILIES = {
+    "attention": ("attention", "masks", "compat", "integrations", "examples", "bench", "runtime"),
+    "moe": ("moe",),
+}
 _LINES_SHOWN = 40
 
 

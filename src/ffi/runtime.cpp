@@ -61,7 +61,9 @@ TILESIEVE_EXPORT(debug_enabled, runtime::debug_enabled)
 TILESIEVE_EXPORT(kernel_specs, kernel_specs)
 TILESIEVE_EXPORT(set_debug_enabled, runtime::set_debug_enabled)
 TILESIEVE_EXPORT(set_toolchain_locator, set_toolchain_locator)
+TILESIEVE_EXPORT(set_warp_level_forced, runtime::set_warp_level_forced)
 TILESIEVE_EXPORT(set_worker_count, runtime::set_worker_count)
+TILESIEVE_EXPORT(warp_level_forced, runtime::warp_level_forced)
 TILESIEVE_EXPORT(worker_count, runtime::worker_count)
 
 }  // namespace tilesieve::ffi

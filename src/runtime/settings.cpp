@@ -27,6 +27,11 @@ std::atomic<bool>& debug_switch() {
   return enabled;
 }
 
+std::atomic<bool>& warp_level_switch() {
+  static std::atomic<bool> forced = switch_is_on("TILESIEVE_WARP_LEVEL");
+  return forced;
+}
+
 struct Locator {
   std::mutex mutex;
   std::function<Toolchain()> locate;
@@ -68,5 +73,9 @@ bool compile_log_enabled() { return switch_is_on("TILESIEVE_COMPILE_LOG"); }
 bool debug_enabled() { return debug_switch().load(std::memory_order_relaxed); }
 
 void set_debug_enabled(bool enabled) { debug_switch() = enabled; }
+
+bool warp_level_forced() { return warp_level_switch().load(std::memory_order_relaxed); }
+
+void set_warp_level_forced(bool forced) { warp_level_switch() = forced; }
 
 }  // namespace tilesieve::runtime

@@ -1,0 +1,27 @@
+// The gated activations. Where they round to bfloat16 is part of the format.
+#pragma once
+
+#include "moe/octet.cuh"
+
+namespace tilesieve::moe {
+
+TS_DEVICE float silu(float x) { return x / (1 + expf(-x)); }
+
+TS_DEVICE float situ(float gate, float up, const Activation& activation) {
+  const auto [_, beta, linear_beta] = activation;
+  const float bounded_gate = 0.5F * beta * tanhf(gate * (1 / beta)) * (1 + tanhf(0.5F * gate));
+  return bounded_gate * (linear_beta > 0 ? linear_beta * tanhf(up * (1 / linear_beta)) : up);
+}
+
+TS_DEVICE Octet activated(const Octet& gate, const Octet& up, const Activation& activation) {
+  if (!activation.situ) return gate.map(silu) * up;
+  Octet result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    result.pairs[i] = __floats2bfloat162_rn(situ(gate.pair(i).x, up.pair(i).x, activation),
+                                            situ(gate.pair(i).y, up.pair(i).y, activation));
+  }
+  return result;
+}
+
+}  // namespace tilesieve::moe

@@ -1,0 +1,65 @@
+// Eight neighbouring bfloat16 values: what one lane loads, activates, quantises and stores at a time.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "moe/operands.h"
+
+namespace tilesieve::moe {
+
+struct alignas(16) Octet {
+  __nv_bfloat162 pairs[4];
+
+  TS_DEVICE static Octet from_bits(uint4 bits) { return reinterpret_cast<const Octet&>(bits); }
+  TS_DEVICE uint4 bits() const { return reinterpret_cast<const uint4&>(*this); }
+
+  TS_DEVICE float2 pair(int index) const {
+    return unpack_pair<BFloat16>(reinterpret_cast<const uint32_t&>(pairs[index]));
+  }
+
+  // Applies a function of one float to every value, and rounds the results.
+  template <class Function>
+  TS_DEVICE Octet map(Function function) const {
+    Octet result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      result.pairs[i] = __floats2bfloat162_rn(function(pair(i).x), function(pair(i).y));
+    }
+    return result;
+  }
+
+  TS_DEVICE Octet operator*(const Octet& other) const {
+    Octet product;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) product.pairs[i] = __hmul2_rn(pairs[i], other.pairs[i]);
+    return product;
+  }
+
+  // The factor is rounded to bfloat16 first.
+  TS_DEVICE Octet operator*(float factor) const {
+    const __nv_bfloat162 both = __float2bfloat162_rn(factor);
+    return *this * Octet{both, both, both, both};
+  }
+};
+
+// From an address aligned to 16 bytes.
+TS_DEVICE Octet load_octet(const BFloat16Bits* first) {
+  return Octet::from_bits(*reinterpret_cast<const uint4*>(first));
+}
+
+TS_DEVICE void store_octet(BFloat16Bits* first, const Octet& octet) {
+  *reinterpret_cast<uint4*>(first) = octet.bits();
+}
+
+TS_DEVICE Octet load_octet(const TokenMatrix& matrix, int64_t row, int column) {
+  const BFloat16Bits* first = matrix.data + row * matrix.row_stride + column * matrix.column_stride;
+  if (matrix.column_stride == 1 && reinterpret_cast<uint64_t>(first) % 16 == 0) return load_octet(first);
+  Octet octet;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    octet.pairs[i] = {__ushort_as_bfloat16(first[2 * i * matrix.column_stride]),
+                      __ushort_as_bfloat16(first[(2 * i + 1) * matrix.column_stride])};
+  }
+  return octet;
+}
+
+}  // namespace tilesieve::moe

@@ -1,0 +1,25 @@
+// The GPU back ends. Hopper's serves sm_90 unless the warp-level one is forced, which serves the rest.
+#pragma once
+
+#include <cstddef>
+
+#include "moe/problem.h"
+
+namespace tilesieve::moe::gpu {
+
+// A benchmark may repeat the two matrix products alone, in the workspace that a whole call has left.
+enum class Extent : std::uint8_t { kWholeLayer, kProductsAlone };
+
+std::size_t workspace_bytes(const Layer& layer);
+void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream stream,
+             Extent extent = Extent::kWholeLayer);
+
+std::size_t workspace_bytes(const PaddedProduct& product);
+void multiply(const PaddedProduct& product, Workspace workspace, Stream stream);
+
+std::size_t workspace_bytes(const Routes& routes);
+void route(DLDevice device, const Routes& routes, const PaddedPlan& plan, Workspace workspace, Stream stream);
+
+void combine(DLDevice device, const Combination& combination, Stream stream);
+
+}  // namespace tilesieve::moe::gpu
