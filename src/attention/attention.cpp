@@ -4,6 +4,7 @@
 #include "attention/checks.h"
 #include "attention/cpu.h"
 #include "attention/hopper.h"
+#include "runtime/workspace.h"
 
 namespace tilesieve {
 namespace {
@@ -48,7 +49,7 @@ void attention_forward(const AttentionInputs& inputs, const AttentionOutputs& ou
                        Stream stream) {
   const Problem problem = attention::checked_problem(inputs);
   const Results results = attention::checked_results(problem, outputs, Access::kWrite);
-  attention::check_workspace(workspace, forward_workspace(problem));
+  runtime::check_workspace(workspace, forward_workspace(problem));
   if (on_cpu(problem)) {
     cpu::forward(problem, results, workspace);
   } else {
@@ -64,7 +65,7 @@ std::size_t attention_backward_workspace(const AttentionInputs& inputs, const At
 void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                         const AttentionGradients& gradients, Workspace workspace, Stream stream) {
   const BackwardCall call(inputs, outputs, gradients);
-  attention::check_workspace(workspace, call.workspace());
+  runtime::check_workspace(workspace, call.workspace());
   if (on_cpu(call.problem)) {
     cpu::backward(call.problem, call.results, call.gradients, workspace);
   } else {

@@ -16,7 +16,7 @@ using runtime::stride;
 
 using Sizes = std::initializer_list<std::int64_t>;
 
-constexpr std::size_t kAlignment = 16;  // of a workspace and of a mask's storage
+constexpr std::size_t kAlignment = 16;  // of a mask's storage
 
 ElementType wide_type(ElementType element) {
   return element == ElementType::kFloat64 ? element : ElementType::kFloat32;
@@ -190,13 +190,6 @@ Gradients checked_gradients(const Problem& problem, const AttentionInputs& input
     checked.d_sink = checked_like_sink("d_sink", *gradients.d_sink, problem, Access::kWrite);
   }
   return checked;
-}
-
-void check_workspace(Workspace workspace, std::size_t needed_bytes) {
-  require(workspace.bytes >= needed_bytes, "workspace has ", workspace.bytes, " bytes, but this call needs ",
-          needed_bytes);
-  require(needed_bytes == 0 || (workspace.data != nullptr && runtime::is_aligned(workspace.data, kAlignment)),
-          "workspace starts at ", workspace.data, ", but must be memory aligned to ", kAlignment, " bytes");
 }
 
 }  // namespace tilesieve::attention

@@ -11,6 +11,5 @@ Problem checked_problem(const AttentionInputs& inputs);
 Results checked_results(const Problem& problem, const AttentionOutputs& outputs, Access access);
 Gradients checked_gradients(const Problem& problem, const AttentionInputs& inputs,
                             const AttentionGradients& gradients);
-void check_workspace(Workspace workspace, std::size_t needed_bytes);
 
 }  // namespace tilesieve::attention

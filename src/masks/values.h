@@ -1,11 +1,10 @@
 // Reads the tensors of a description.
 #pragma once
 
-#include <cstddef>
 #include <optional>
-#include <vector>
 
 #include "masks/integers.h"
+#include "runtime/host_tensor.h"
 #include "tilesieve/core.h"
 
 namespace tilesieve::masks {
@@ -26,14 +25,12 @@ inline int64_t size_from_end(const Tensor& tensor, int axis) {
 class HostIntegers {
  public:
   HostIntegers(const Tensor& tensor, int rank, Stream stream);
-  HostIntegers(const HostIntegers&) = delete;
-  HostIntegers& operator=(const HostIntegers&) = delete;
 
   int64_t at(int first, int second = 0, int third = 0) const { return view_.at(first, second, third); }
 
  private:
+  runtime::HostTensor host_;
   IntegerView view_;
-  std::vector<std::byte> copy_;
 };
 
 }  // namespace tilesieve::masks

@@ -1,9 +1,9 @@
 // The steps of kernels.h, written once for every vector width.
 #pragma once
 
-#include "attention/cpu/halves.h"
 #include "attention/cpu/kernels.h"
 #include "attention/cpu/simd.h"
+#include "runtime/halves.h"
 
 namespace tilesieve::attention::cpu {
 
@@ -16,6 +16,8 @@ class SimdKernels {
   }
 
  private:
+  using BFloat16 = runtime::BFloat16;
+  using Float16 = runtime::Float16;
   using V = Simd<Isa, T>;
   using Vector = typename V::Vector;
   static constexpr int kBlockColumns = 2 * V::kLanes;

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace tilesieve::attention::cpu {
+namespace tilesieve::runtime {
 
 constexpr std::uint32_t choose_bits(bool condition, std::uint32_t if_true, std::uint32_t if_false) {
   const std::uint32_t all = 0U - static_cast<std::uint32_t>(condition);
@@ -72,4 +72,4 @@ class Float16 {
   std::uint16_t bits_;
 };
 
-}  // namespace tilesieve::attention::cpu
+}  // namespace tilesieve::runtime
