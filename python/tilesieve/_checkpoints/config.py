@@ -29,7 +29,7 @@ def expert_count(config: Mapping[str, Any]) -> int | None:
     return count if isinstance(count, int) else None
 
 
-def quantization_config(*, quantize_activations: bool, ignore: list[str]) -> dict[str, Any]:
+def quantization_config(quantize_activations: bool) -> dict[str, Any]:
     group = {
         "targets": ["Linear"],
         "weights": {**_NUMBERS, "dynamic": False},
@@ -39,7 +39,7 @@ def quantization_config(*, quantize_activations: bool, ignore: list[str]) -> dic
         **_METHOD,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ignore,
+        "ignore": [r"re:(?!.*\.experts\.\d+\.).*"],  # all but the routed experts
         _STORAGE_KEY: dict(_STORAGE),
     }
 

@@ -59,9 +59,9 @@ class Shards(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.files)
 
-    def close(self) -> None:
-        """Lets go of the pages read so far, apart from those of tensors that are still in use."""
-        self._open.clear()
+    def close(self, *, but: str) -> None:
+        """Lets go of every shard but this tensor's. Their pages go once no tensor of theirs is in use."""
+        self._open = {self.files[but]: self._shard(self.files[but])}
 
     def _shard(self, file: str) -> Any:
         if file not in self._open:
