@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from tilesieve._native import version as _version
 
 if TYPE_CHECKING:
-    from tilesieve import compat, masks
+    from tilesieve import compat, masks, nn
     from tilesieve.torch import attention
 
-__all__ = ["__version__", "attention", "compat", "masks"]
+__all__ = ["__version__", "attention", "compat", "masks", "nn"]
 __version__ = _version()
 
 # Everything loads on first use, so that importing the package needs no framework.
-_SUBMODULES = ("compat", "masks")
+_SUBMODULES = ("compat", "masks", "nn")
 _OPERATORS = ("attention",)
 
 if not TYPE_CHECKING:
