@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "runtime/instruction_sets.h"
+
 namespace tilesieve::attention::cpu {
 
 template <class T>
@@ -9,11 +11,8 @@ std::span<const Kernels<T>> supported_kernels() {
   static const std::vector<Kernels<T>> supported = [] {
     std::vector<Kernels<T>> kernels;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      kernels.push_back(avx512_kernels<T>());
-    }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(avx2_kernels<T>());
+    if (runtime::has_avx512()) kernels.push_back(avx512_kernels<T>());
+    if (runtime::has_avx2()) kernels.push_back(avx2_kernels<T>());
 #endif
     kernels.push_back(portable_kernels<T>());
     return kernels;

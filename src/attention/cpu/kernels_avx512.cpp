@@ -1,6 +1,8 @@
 #ifdef __x86_64__
 
-#define TS_SIMD_TARGET [[gnu::target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]]
+#include "runtime/instruction_sets.h"
+
+#define TS_SIMD_TARGET TS_AVX512
 #include "attention/cpu/simd_kernels.h"
 
 namespace tilesieve::attention::cpu {

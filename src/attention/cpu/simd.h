@@ -1,7 +1,6 @@
 // Vector arithmetic in the compiler's vector extensions.
 //
-// A source file names its instruction set in TS_SIMD_TARGET before it includes this one. An attribute on each
-// function, unlike a compiler flag, keeps those instructions out of inline functions that other files share.
+// A source file names its instruction set in TS_SIMD_TARGET before it includes this one.
 #pragma once
 
 #include <array>

@@ -1,0 +1,88 @@
+// Exports for sparse experts. Those of the layer take the same inputs, then their own arguments.
+#include "moe/moe.h"
+
+#include <tvm/ffi/container/array.h>
+
+#include "ffi/common.h"
+
+namespace tilesieve::ffi {
+namespace {
+
+using tvm::ffi::Array;
+
+Array<Array<std::int64_t>> shapes(std::int64_t experts, std::int64_t rows, std::int64_t columns) {
+  const auto [codes, positions, scales] = packed_shapes(experts, rows, columns);
+  Array<Array<std::int64_t>> all;
+  for (const auto& [first, second, third] : {codes, positions, scales}) all.push_back({first, second, third});
+  return all;
+}
+
+PackedWeights packed_like(TensorView values, TensorView codes, TensorView positions, TensorView scales) {
+  const Tensor tensor = view(values);
+  runtime::require(tensor.ndim == 3, "values has shape ", runtime::shape(tensor),
+                   ", but must be [experts, rows, columns / 4]");
+  return {view(codes), view(positions), view(scales), tensor.shape[1], 4 * tensor.shape[2]};
+}
+
+void pack(TensorView values, TensorView mask, TensorView scales, TensorView codes, TensorView positions,
+          TensorView packed_scales) {
+  pack_weights({view(values), view(mask), view(scales)}, packed_like(values, codes, positions, packed_scales),
+               current_stream(values.device()));
+}
+
+void unpack(TensorView codes, TensorView positions, TensorView packed_scales, TensorView values,
+            TensorView mask, TensorView scales) {
+  unpack_weights(packed_like(values, codes, positions, packed_scales),
+                 {view(values), view(mask), view(scales)}, current_stream(values.device()));
+}
+
+// Gathers the leading arguments into the Experts and RoutedTokens that Function takes.
+template <auto Function>
+struct WithLayer;
+
+template <class Result, class... Rest, Result (*Function)(const Experts&, const RoutedTokens&, Rest...)>
+struct WithLayer<Function> {
+  static Result call(TensorView gate_up_codes, TensorView gate_up_positions, TensorView gate_up_scales,
+                     TensorView down_codes, TensorView down_positions, TensorView down_scales, int hidden,
+                     int inner, TensorView gate_alphas, TensorView up_alphas, TensorView down_alphas,
+                     const Optional<TensorView>& input_scales, const Optional<TensorView>& inner_scales,
+                     bool situ, double beta, double linear_beta, std::int64_t first_expert,
+                     std::int64_t total_experts, TensorView x, TensorView ids, TensorView weights,
+                     Rest... rest) {
+    using enum GatedActivation::Kind;
+    Experts experts = {
+        .gate_up = {view(gate_up_codes), view(gate_up_positions), view(gate_up_scales),
+                    2 * std::int64_t{inner}, hidden},
+        .down = {view(down_codes), view(down_positions), view(down_scales), hidden, inner},
+        .gate_alphas = view(gate_alphas),
+        .up_alphas = view(up_alphas),
+        .down_alphas = view(down_alphas),
+        .activation = {situ ? kSitu : kSilu, static_cast<float>(beta), static_cast<float>(linear_beta)},
+        .first_expert = first_expert,
+        .total_experts = total_experts};
+    runtime::require(input_scales.has_value() == inner_scales.has_value(),
+                     "input_scales and inner_scales must both be given, or both be None");
+    if (input_scales.has_value())
+      experts.quantized = {view(input_scales.value()), view(inner_scales.value())};
+    return Function(experts, {view(x), view(ids), view(weights)}, rest...);
+  }
+};
+
+template <auto Function>
+void run(const Experts& experts, const RoutedTokens& tokens, TensorView out, TensorView workspace) {
+  const DLDevice device = experts.gate_up.codes.device;
+  runtime::require(workspace.device() == device, "workspace is on ", workspace.device(),
+                   ", but must be on the experts' device, ", device);
+  Function(experts, tokens, view(out), workspace_of(workspace), current_stream(device));
+}
+
+}  // namespace
+
+TILESIEVE_EXPORT(moe_packed_shapes, shapes)
+TILESIEVE_EXPORT(moe_pack, pack)
+TILESIEVE_EXPORT(moe_unpack, unpack)
+TILESIEVE_EXPORT(moe_workspace, WithLayer<experts_workspace>::call)
+TILESIEVE_EXPORT(moe_forward, WithLayer<run<experts_forward>>::call)
+TILESIEVE_EXPORT(moe_repeat_products, WithLayer<run<moe::repeat_products>>::call)
+
+}  // namespace tilesieve::ffi
