@@ -16,6 +16,11 @@
 
 namespace tilesieve::moe::cpu {
 
+template <class T, int kBytes>
+struct VectorOf {
+  using Type [[gnu::vector_size(kBytes)]] = T;
+};
+
 template <int kVectorBytes>
 class SimdBand {
  public:
@@ -31,10 +36,10 @@ class SimdBand {
   static constexpr int kStepsAhead = 2;                               // of prefetching
   static constexpr auto kEachLane = std::make_index_sequence<kLanes>();
 
-  using Floats [[gnu::vector_size(kVectorBytes)]] = float;
-  using Words [[gnu::vector_size(kVectorBytes)]] = uint32_t;
-  using Halves [[gnu::vector_size(kVectorBytes)]] = std::int16_t;
-  using Quad [[gnu::vector_size(16)]] = uint32_t;
+  using Floats = typename VectorOf<float, kVectorBytes>::Type;
+  using Words = typename VectorOf<uint32_t, kVectorBytes>::Type;
+  using Halves = typename VectorOf<std::int16_t, kVectorBytes>::Type;
+  using Quad = VectorOf<uint32_t, 16>::Type;
 
   struct Octets {
     Floats columns[kOctetColumns];
@@ -55,7 +60,7 @@ class SimdBand {
   // Each lane gets the word of its block.
   template <std::size_t... kLane>
   TS_SIMD_TARGET static Words by_block(Quad words, std::index_sequence<kLane...> /*lanes*/) {
-    return __builtin_shufflevector(words, words, kLane % kStepBlocks...);
+    return Words{words[kLane % kStepBlocks]...};
   }
 
   // The lowest bit of each lane's nibble of positions, for side 0 in part 0.
@@ -133,7 +138,7 @@ class SimdBand {
   }
 
   TS_SIMD_TARGET static float total(Floats lanes) {
-    using Four [[gnu::vector_size(16)]] = float;
+    using Four = VectorOf<float, 16>::Type;
     Four quarters[kLanes / 4];
     std::memcpy(quarters, &lanes, sizeof lanes);
     Four sum = quarters[0];
