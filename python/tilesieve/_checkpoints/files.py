@@ -59,6 +59,10 @@ class Shards(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.files)
 
+    def open_all(self) -> None:
+        for file in self.files.values():
+            self._shard(file)
+
     def close(self, *, but: str) -> None:
         """Lets go of every shard but this tensor's. Their pages go once no tensor of theirs is in use."""
         self._open = {self.files[but]: self._shard(self.files[but])}

@@ -64,16 +64,16 @@ class Checkpoint:
     def _module(self, layer: int | str) -> str:
         if isinstance(layer, str) and layer in self.expert_counts:
             return layer
-        found = [module for module in self.expert_counts if _layer_number(module) == layer]
+        found = [module for module in self.expert_counts if layer_number(module) == layer]
         if len(found) > 1:
             raise ValueError(f"layer {layer} is ambiguous in {self.folder}; name one of {found} instead")
         if not found:
-            numbers = sorted({n for n in map(_layer_number, self.expert_counts) if n is not None})
+            numbers = sorted({n for n in map(layer_number, self.expert_counts) if n is not None})
             raise ValueError(f"layer {layer!r} of {self.folder} has no routed experts; these do: {numbers}")
         return found[0]
 
 
-def _layer_number(module: str) -> int | None:
+def layer_number(module: str) -> int | None:
     """A head for multi-token prediction counts its own layers from 0, and goes by name alone."""
     match = re.search(r"\blayers\.(\d+)\.", module)
     return int(match[1]) if match and "mtp" not in module.split(".") else None
