@@ -163,8 +163,9 @@ def test_bad_options_are_refused_before_any_work(monkeypatch, capsys, options, m
 
 def test_the_demo_names_its_device_and_prints_both_times_and_the_error(capsys):
     assert main(["demo"]) == 0
-    device, line = capsys.readouterr().out.splitlines()
+    device, line, experts = capsys.readouterr().out.splitlines()
     assert "on the CPU" in device
+    assert experts.startswith("experts ")
     error = re.fullmatch(r"attention .*: [\d.]+ ms; PyTorch .*: [\d.]+ ms; error against float64: (.+)", line)
     assert 0 < float(error[1]) < 1e-5
 

@@ -1,13 +1,19 @@
 """The machine that a benchmark runs on."""
 
+import os
 import platform
 import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from fnmatch import fnmatchcase
+from itertools import repeat
 from pathlib import Path
 
 import torch
 
 import tilesieve
+from tilesieve._kernels import compile_kernel, kernel_specs
 from tilesieve.bench._results import Machine
 
 ARCHITECTURE = "sm_90a"
@@ -18,6 +24,13 @@ def served_gpu() -> str | None:
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         return torch.cuda.get_device_name()
     return None
+
+
+def compile_kernels(patterns: Collection[str]) -> None:
+    """Fill the disk cache, in parallel, with the kernels whose names match."""
+    specs = [spec for spec in kernel_specs(ARCHITECTURE) if any(fnmatchcase(spec.name, p) for p in patterns)]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        list(threads.map(compile_kernel, specs, repeat(ARCHITECTURE)))
 
 
 def describe() -> Machine:

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from tilesieve.bench._attention import report as attention
-from tilesieve.bench._chart import chart
+from tilesieve.bench._chart import draw
+from tilesieve.bench._moe import report as moe
 from tilesieve.bench._results import RESULTS_FOLDER, Results, load_complete
-from tilesieve.bench._summary import peers_timed
 
 _DOCS_FOLDER = Path("docs")
-_FAMILIES = {"attention": attention}
+FAMILIES = {"attention": attention, "moe": moe}
 
 _INTRODUCTION = """\
 <!-- Written by `tilesieve bench report` from benchmarks/results/. Do not edit. -->
@@ -20,14 +20,13 @@ A speed-up is the peer's time over Tilesieve's, so anything below 1.00x is a los
 _METHOD = """\
 ## Method
 
-- Each time is a median of 5 to 50 calls on normally distributed data, after a warm-up. The result
+- Each time is a median of 5 to 50 samples on normally distributed data, after a warm-up. The result
   files hold the quartiles too.
 - The contenders of a case take turns in one process, so a clock that sags under load slows all.
-- On a GPU, CUDA events time each call, the L2 cache is flushed before it, and the host runs ahead
-  of the GPU, so its own time is not counted. On the CPU, a wall clock times each call.
-- The backward pass is timed through `torch.autograd.grad`, for every contender.
+- On a GPU, CUDA events time each sample, and the host runs ahead of the GPU, so its own time is not
+  counted. On the CPU, a wall clock times each call.
 - Tilesieve's results are checked against float64 before they are timed, and a wrong one fails the
-  run. A peer that raises an error, or whose output differs from ours, is recorded as failed."""
+  run. A peer that raises an error, or whose output is wrong, is recorded as failed."""
 
 _COMMANDS = """\
 ## Running the benchmark
@@ -36,10 +35,12 @@ _COMMANDS = """\
 tilesieve bench attention                      # beside the peers that need no compiling
 tilesieve bench attention --peers all          # beside FlexAttention too
 tilesieve bench attention --cases 'causal*-8k' full-32k --peers cudnn
+tilesieve bench moe                            # beside every peer
+tilesieve bench moe --cases 'kimi*' '*-8192' --peers bf16
 tilesieve bench report                         # rewrite this page and its charts
 ```
 
-Run these at the top of the repository. Without a Hopper GPU only the CPU case runs.
+Run these at the top of the repository. Without a Hopper GPU only the CPU cases run.
 
 Rows are saved as they are measured, to `benchmarks/results/FAMILY-DEVICE.partial.json` or to the
 file that `--output` names. A run of every case beside every peer that finishes with no wrong result
@@ -48,20 +49,20 @@ then renames the partial file to `FAMILY-DEVICE.json`. The report leaves partial
 
 def _section(stem: str, results: Results) -> tuple[list[str], dict[str, str]]:
     """Return one run's paragraphs, and the charts that they show."""
-    family, machine, rows = results["family"], results["machine"], results["rows"]
+    report, machine, rows = FAMILIES[results["family"]], results["machine"], results["rows"]
     if wrong := [row["case"] for row in rows if not row["correct"]]:
         raise ValueError(f"{stem}.json has wrong results in {', '.join(wrong)}; run it again")
 
-    title = f"{family.capitalize()} on {machine['gpu'] or 'the CPU'}"
+    title = f"{report.TITLE} on {machine['gpu'] or 'the CPU'}"
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     host = f"CPU: {machine['cpu']}, {machine['cpu_threads']} threads"
     paragraphs = [f"## {title}", f"Measured on {machine['date']} with {versions}. {host}."]
     charts = {}
-    if drawn := [row for row in rows if row["shape"]["device"] == "cuda" and peers_timed(row)]:
+    chart = report.chart([row for row in rows if row["shape"]["device"] == "cuda"])
+    if chart.cases:
         name = f"performance-{stem}.svg"
-        charts[name] = chart(title, drawn)
-        paragraphs.append(f"![TFLOP/s of Tilesieve and its peers in each case]({name})")
-    report = _FAMILIES[family]
+        charts[name] = draw(title, chart)
+        paragraphs.append(f"![{chart.description}]({name})")
     return [*paragraphs, *report.summary(rows), *report.details(rows)], charts
 
 
@@ -73,7 +74,7 @@ def render(results_folder: Path) -> dict[str, str]:
         section, charts = _section(stem, results)
         paragraphs += section
         files |= charts
-    paragraphs += [_METHOD, *(report.METHOD for report in _FAMILIES.values()), _COMMANDS]
+    paragraphs += [_METHOD, *(report.METHOD for report in FAMILIES.values()), _COMMANDS]
     return {"performance.md": "\n\n".join(paragraphs) + "\n", **files}
 
 

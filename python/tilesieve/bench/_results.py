@@ -20,10 +20,10 @@ class Timing(TypedDict):
 
 
 class Memory(TypedDict):
-    """Device bytes over one forward and backward pass."""
+    """Device bytes over one call, with its backward pass if it has one."""
 
     peak: int
-    scratch: int  # the peak less inputs, outputs and gradients
+    scratch: int  # the peak less weights, inputs, outputs and gradients
 
 
 class Yardstick(TypedDict):
@@ -34,7 +34,15 @@ class Yardstick(TypedDict):
     timings: dict[str, Timing]  # by phase
 
 
-class Row(TypedDict):
+class _Extras(TypedDict, total=False):
+    """What only some rows have."""
+
+    memory: Memory | None
+    yardstick: Yardstick | None
+    copy_bandwidth: float  # bytes read plus bytes written in a second
+
+
+class Row(_Extras):
     """What one case measured."""
 
     case: str
@@ -42,11 +50,9 @@ class Row(TypedDict):
     shape: dict[str, int | str]
     flops: dict[str, int]  # by phase
     timings: dict[str, dict[str, Timing]]  # by contender, then phase
-    failures: dict[str, str]  # by peer: why it has no timing
-    errors: dict[str, float]  # by tensor, against float64
+    failures: dict[str, str]  # by contender: why it has no timing
+    errors: dict[str, float]  # by tensor or by contender, against float64
     correct: bool
-    memory: Memory | None
-    yardstick: Yardstick | None
 
 
 class Machine(TypedDict):

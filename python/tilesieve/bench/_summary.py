@@ -11,17 +11,20 @@ _LABELS = {
     "flex": "FlexAttention",
     "varlen": "varlen_attn",
     "sdpa": "SDPA, dense mask",
+    "w4a4": "W4A4",
+    "w4a16": "W4A16",
+    "w4a4-warp": "W4A4, warp-level",
+    "w4a16-warp": "W4A16, warp-level",
+    "bf16": "PyTorch bf16",
+    "fp8": "PyTorch FP8",
+    "fp32": "PyTorch fp32",
 }
+MIB = 2**20
 
 
 def label(contender: str) -> str:
     """Return the name under which readers know a contender."""
     return _LABELS[contender]
-
-
-def peers_timed(row: Row) -> list[str]:
-    """List the peers that have timings in a row."""
-    return [name for name in row["timings"] if name != OURS]
 
 
 def milliseconds(row: Row, contender: str, phase: str) -> float:
@@ -34,9 +37,9 @@ def teraflops(row: Row, contender: str, phase: str) -> float:
     return row["flops"][phase] / milliseconds(row, contender, phase) / 1e9
 
 
-def speedup(row: Row, peer: str, phase: str) -> float:
+def speedup(row: Row, peer: str, phase: str, ours: str = OURS) -> float:
     """Return the peer's time over ours: below 1, we lose."""
-    return milliseconds(row, peer, phase) / milliseconds(row, OURS, phase)
+    return milliseconds(row, peer, phase) / milliseconds(row, ours, phase)
 
 
 def is_loss(ratio: float) -> bool:
@@ -54,14 +57,29 @@ def time_text(row: Row, contender: str, phase: str) -> str:
     return f"{milliseconds(row, contender, phase):.3f} ({teraflops(row, contender, phase):.3g})"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Make a Markdown table that lines up in a terminal too."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def speedup_cells(rows: Sequence[Row], peer: str, phase: str) -> list[str]:
+def speedup_cells(rows: Sequence[Row], peer: str, phase: str, ours: str = OURS) -> list[str]:
     """Give the geometric mean of the rows' speed-ups, and the worst of them."""
-    ratios = [speedup(row, peer, phase) for row in rows]
+    ratios = [speedup(row, peer, phase, ours) for row in rows]
     return [ratio_text(geometric_mean(ratios)), ratio_text(min(ratios))]
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a heading or caption and its table, or nothing if there are no rows."""
+    return [title, _table(header, rows)] if rows else []
+
+
+def failed_peers(rows: Sequence[Row]) -> list[str]:
+    """Return a section that says why each failed, or nothing if none did."""
+    lines = [
+        f"- {label(peer)} in `{row['case']}`: {reason}"
+        for row in rows
+        for peer, reason in row["failures"].items()
+    ]
+    return ["### Peers that failed", "\n".join(lines)] if lines else []

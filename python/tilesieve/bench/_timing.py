@@ -3,14 +3,16 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from tilesieve.bench._results import Timing
 
 Call = Callable[[], object]
+Key = TypeVar("Key")
 
-_MILLISECONDS_PER_CONTENDER = 150
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 50
 _HEAD_START_FLUSHES = 100  # several milliseconds of work for the GPU
@@ -25,16 +27,17 @@ def _time_on_cpu(calls: list[Call]) -> list[float]:
     return milliseconds
 
 
-def _time_on_gpu(calls: list[Call]) -> list[float]:
+def _time_on_gpu(calls: list[Call], *, flush: bool) -> list[float]:
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
-    flush = torch.empty(4 * cache_bytes, dtype=torch.uint8, device="cuda")
+    filler = torch.empty(4 * cache_bytes, dtype=torch.uint8, device="cuda")
     starts = [torch.cuda.Event(enable_timing=True) for _ in calls]
     ends = [torch.cuda.Event(enable_timing=True) for _ in calls]
     # The host gets a head start and never waits inside the loop, so its own time stays out.
     for _ in range(_HEAD_START_FLUSHES):
-        flush.zero_()
+        filler.zero_()
     for call, start, end in zip(calls, starts, ends, strict=True):
-        flush.zero_()
+        if flush:
+            filler.zero_()
         start.record()
         call()
         end.record()
@@ -47,17 +50,19 @@ def _summarise(milliseconds: list[float]) -> Timing:
     return Timing(median=median, lower_quartile=lower, upper_quartile=upper, calls=len(milliseconds))
 
 
-def time_in_turn(calls: Mapping[str, Call], device: str) -> dict[str, Timing]:
+def time_in_turn(
+    calls: Mapping[Key, Call], device: str, *, flush: bool = True, milliseconds_each: int = 150
+) -> dict[Key, Timing]:
     """Time calls that have each run once already, alternating so that clock sag hits all alike."""
-    time_each = _time_on_gpu if device == "cuda" else _time_on_cpu
+    time_each = partial(_time_on_gpu, flush=flush) if device == "cuda" else _time_on_cpu
     names = list(calls)
     typical = statistics.fmean(time_each([calls[name] for name in names]))
-    rounds = min(max(int(_MILLISECONDS_PER_CONTENDER / typical), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    rounds = min(max(int(milliseconds_each / typical), _FEWEST_ROUNDS), _MOST_ROUNDS)
 
     # Every other round swaps the peers, so that nobody always inherits the heat of the same call.
     orders = names, names[:1] + names[:0:-1]
     turns = [name for index in range(rounds) for name in orders[index % 2]]
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    samples: dict[Key, list[float]] = {name: [] for name in names}
     for name, milliseconds in zip(turns, time_each([calls[name] for name in turns]), strict=True):
         samples[name].append(milliseconds)
     return {name: _summarise(milliseconds) for name, milliseconds in samples.items()}

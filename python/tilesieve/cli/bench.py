@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +20,47 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    attention = commands.add_parser("attention", help="masked attention, forward and backward")
-    attention.add_argument(
+    _add_family(
+        commands,
+        "attention",
+        "masked attention, forward and backward",
+        cases="full-8k or 'causal*'",
+        peers="cudnn, varlen, sdpa and flex",
+        default_peers="all but flex, which needs compiling",
+    )
+    _add_family(
+        commands,
+        "moe",
+        "sparse NVFP4 experts: the whole layer, and its two GEMMs",
+        cases="qwen3-30b-16 or '*-8192'",
+        peers="bf16, fp8, fp32 and warp (our own warp-level kernel)",
+        default_peers="all",
+    )
+    report = commands.add_parser("report", help=f"write docs/performance.md from {RESULTS_FOLDER}")
+    report.set_defaults(command=_report)
+
+
+def _add_family(
+    commands: Any, name: str, summary: str, *, cases: str, peers: str, default_peers: str
+) -> None:
+    parser = commands.add_parser(name, help=summary)
+    parser.add_argument(
         "--cases",
         nargs="+",
         default=["*"],
         metavar="PATTERN",
-        help="only these cases, such as full-8k or 'causal*'; * and ? are wildcards",
+        help=f"only these cases, such as {cases}; * and ? are wildcards",
     )
-    attention.add_argument(
+    parser.add_argument(
         "--peers",
         nargs="*",
         metavar="NAME",
-        help="any of cudnn, varlen, sdpa and flex, or all; nothing for none "
-        "(default: all but flex, which needs compiling)",
+        help=f"any of {peers}, or all; nothing for none (default: {default_peers})",
     )
-    attention.add_argument(
+    parser.add_argument(
         "--output", type=Path, metavar="FILE", help=f"the JSON file (default: one in {RESULTS_FOLDER})"
     )
-    attention.set_defaults(command=_attention)
-
-    report = commands.add_parser("report", help=f"write docs/performance.md from {RESULTS_FOLDER}")
-    report.set_defaults(command=_report)
+    parser.set_defaults(command=_family, family=name)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,10 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
 
 
-def _attention(arguments: argparse.Namespace) -> int:
-    from tilesieve.bench._attention.run import run
-
-    return 0 if run(arguments.cases, arguments.peers, arguments.output) else 1
+def _family(arguments: argparse.Namespace) -> int:
+    family = import_module(f"tilesieve.bench._{arguments.family}.run")
+    return 0 if family.run(arguments.cases, arguments.peers, arguments.output) else 1
 
 
 def _report(_: argparse.Namespace) -> int:

@@ -17,6 +17,7 @@ def add_parser(subparsers: Any) -> None:
 def run(_: argparse.Namespace) -> int:
     from tilesieve.bench._attention.demo import demo as attention
     from tilesieve.bench._machine import served_gpu
+    from tilesieve.bench._moe.demo import demo as experts
 
     gpu = served_gpu()
     if gpu:
@@ -24,7 +25,7 @@ def run(_: argparse.Namespace) -> int:
     else:
         print("Running on the CPU, since PyTorch sees no Hopper GPU.", flush=True)
     status = 0
-    for family in (attention,):
+    for family in (attention, experts):
         line, correct = family("cuda" if gpu else "cpu")
         print(line if correct else f"{line}: WRONG RESULT", flush=True)
         status |= not correct

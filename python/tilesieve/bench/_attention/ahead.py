@@ -3,17 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from fnmatch import fnmatchcase
-from itertools import repeat
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import torch
 
-from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
 from tilesieve.bench._attention.cases import Case, Inputs
 from tilesieve.bench._attention.contenders import PEERS
-from tilesieve.bench._machine import ARCHITECTURE
+from tilesieve.bench._machine import compile_kernels
 
 
 def kernel_patterns(case: Case) -> list[str]:
@@ -24,12 +21,6 @@ def kernel_patterns(case: Case) -> list[str]:
         paired = [f"attention_forward.{variant}.{kind}.paired"] if case.head_size == 128 else []
         return [f"attention_*.{variant}.{kind}", *paired, delta]
     return [f"attention_*.{variant}.intervals", delta, "mask_bounds.intervals", "mask_schedule"]
-
-
-def _our_kernels(cases: Sequence[Case]) -> list[KernelSpec]:
-    patterns = {pattern for case in cases if case.device == "cuda" for pattern in kernel_patterns(case)}
-    specs = kernel_specs(ARCHITECTURE)
-    return [spec for spec in specs if any(fnmatchcase(spec.name, pattern) for pattern in patterns)]
 
 
 def distinct_flex_graphs(cases: Sequence[Case]) -> list[Case]:
@@ -54,10 +45,10 @@ def _run_flex_once(case: Case) -> None:
 def compile_ahead(cases: Sequence[Case], *, flex: bool) -> None:
     """Returns once every worker has exited, so that none can disturb the timing."""
     cores = len(os.sched_getaffinity(0))
-    with ProcessPoolExecutor(cores, get_context("spawn")) as processes, ThreadPoolExecutor(cores) as threads:
+    with ProcessPoolExecutor(cores, get_context("spawn")) as processes:
         graphs = distinct_flex_graphs(cases) if flex else []
         jobs = {case.name: processes.submit(_run_flex_once, case) for case in graphs}
-        list(threads.map(compile_kernel, _our_kernels(cases), repeat(ARCHITECTURE)))
+        compile_kernels({name for case in cases if case.device == "cuda" for name in kernel_patterns(case)})
     for name, job in jobs.items():
         if error := job.exception():  # the run compiles it again, and records a second failure
             print(f"flex did not compile ahead for {name}: {error!r:.200}", file=sys.stderr)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tilesieve.bench._attention.cases import Inputs
 from tilesieve.bench._attention.patterns import Predicate
+from tilesieve.bench._measure import worst_row_error
 
 # Rounding to bfloat16 leaves about 0.004 in the worst row; one lost tile of 32K keys leaves 0.06.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
@@ -31,16 +32,6 @@ class Outputs(NamedTuple):
     d_q: Tensor
     d_k: Tensor
     d_v: Tensor
-
-
-def worst_row_error(actual: Tensor, expected: Tensor) -> float:
-    """Return the largest relative error of a row, or infinity if any is NaN.
-
-    A row shorter than the average is measured against the average: some are exactly zero.
-    """
-    lengths = expected.norm(dim=-1)
-    errors = (actual - expected).norm(dim=-1) / lengths.clamp(min=lengths.mean())
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
 def _samples(batch: int, heads: int, tokens: int) -> Tensor:

@@ -1,21 +1,15 @@
 """Check and time one case."""
 
-import textwrap
 from collections.abc import Collection
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from tilesieve.bench._attention.cases import Case
-from tilesieve.bench._attention.check import (
-    TOLERANCES,
-    Outputs,
-    errors_against_float64,
-    worst_row_error,
-)
+from tilesieve.bench._attention.check import TOLERANCES, Outputs, errors_against_float64
 from tilesieve.bench._attention.contenders import PEERS, Contender, attend_with_lse, ours
 from tilesieve.bench._attention.patterns import Pattern
+from tilesieve.bench._measure import failure_text, peak_memory, worst_row_error
 from tilesieve.bench._results import OURS, Memory, Row, Yardstick
 from tilesieve.bench._timing import time_in_turn
 
@@ -27,15 +21,11 @@ def _check(contender: Contender, pattern: Pattern) -> dict[str, float]:
 
 
 def _memory(contender: Contender) -> Memory:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    out = contender.forward()
-    results = (out, *contender.backward(out))
-    added = torch.cuda.max_memory_allocated() - before
-    return Memory(
-        peak=added + sum(tensor.nbytes for tensor in contender.inputs),
-        scratch=added - sum(tensor.nbytes for tensor in results),
-    )
+    def both_passes() -> list[Tensor]:
+        out = contender.forward()
+        return [out, *contender.backward(out)]
+
+    return peak_memory(both_passes, contender.inputs)
 
 
 def _warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
@@ -65,7 +55,7 @@ def measure(case: Case, peers: Collection[str]) -> Row:
             outs[name] = _warm_up(peer, outs[OURS] if correct else None)
             contenders[name] = peer
         except Exception as error:  # whatever befalls a peer, the other figures are still wanted
-            failures[name] = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+            failures[name] = failure_text(error)
 
     timed = list(outs)
     if other := case.yardstick:

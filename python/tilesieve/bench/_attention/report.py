@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from tilesieve.bench._chart import Chart, Cluster
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
+    MIB,
+    failed_peers,
     is_loss,
     label,
-    peers_timed,
     ratio_text,
     speedup,
     speedup_cells,
@@ -15,12 +17,16 @@ from tilesieve.bench._summary import (
     time_text,
 )
 
+TITLE = "Attention"
 METHOD = """\
 ### Attention
 
 Unless its name says otherwise, a case has 32 heads of size 128 in bf16. `8k` is a batch of 4 with
 8192 tokens each, and `32k` is one sequence of 32768. FLOPs count visible pairs only: 4 x head size
 for each pair forward, and 2.5 times that backward.
+
+A sample is one call, and the L2 cache is flushed before it. The backward pass is timed through
+`torch.autograd.grad`, for every contender.
 
 **Tilesieve's forward time includes preparing the mask** from bounds on the device, in every call.
 The backward pass reuses that mask. The peers' masks are built beforehand and are not timed.
@@ -63,11 +69,14 @@ _GROUPS = {
     "d64": "Full and causal, head size 64",
     "cpu": "Causal documents on the CPU",
 }
-_MIB = 2**20
+
+
+def _peers_timed(row: Row) -> list[str]:
+    return [name for name in row["timings"] if name != OURS]
 
 
 def _peers(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(peer for row in rows for peer in peers_timed(row)))
+    return list(dict.fromkeys(peer for row in rows for peer in _peers_timed(row)))
 
 
 def _speedups(rows: Sequence[Row]) -> list[str]:
@@ -80,7 +89,7 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
             lines.append([title, label(peer), str(len(timed)), *cells])
     header = ["Cases", "Peer", "Count", "Forward", "Worst", "Backward", "Worst"]
     caption = "Speed-ups, as the geometric mean over the cases and as the worst case:"
-    return [caption, table(header, lines)] if lines else []
+    return table(caption, header, lines)
 
 
 def _against_yardsticks(rows: Sequence[Row]) -> list[str]:
@@ -103,14 +112,14 @@ def _memory(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         if row["group"] == "memory" and (memory := row["memory"]):
             tokens, peak, scratch = int(row["shape"]["tokens"]), memory["peak"], memory["scratch"]
-            sizes = (peak / _MIB, scratch / _MIB, scratch / tokens)
+            sizes = (peak / MIB, scratch / MIB, scratch / tokens)
             lines.append([str(tokens), *(f"{size:.0f}" for size in sizes)])
     header = ["Tokens", "Peak, MiB", "Scratch, MiB", "Scratch, bytes a token"]
     caption = (
         "Memory over a forward and a backward pass with 4 heads. Scratch is all but the inputs,\n"
         "the output and their gradients; it includes the mask and the LSE:"
     )
-    return [caption, table(header, lines)] if lines else []
+    return table(caption, header, lines)
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
@@ -122,21 +131,12 @@ def _losses(rows: Sequence[Row]) -> list[str]:
     lines = [
         [f"`{row['case']}`", phase, label(peer), f"{ratio:.2f}x"]
         for row in rows
-        for peer in peers_timed(row)
+        for peer in _peers_timed(row)
         for phase in _PHASES
         if is_loss(ratio := speedup(row, peer, phase))
     ]
     header = ["Case", "Pass", "Peer", "Speed-up"]
-    return ["### Where Tilesieve is slower", table(header, lines)] if lines else []
-
-
-def _failures(rows: Sequence[Row]) -> list[str]:
-    lines = [
-        f"- {label(peer)} in `{row['case']}`: {reason}"
-        for row in rows
-        for peer, reason in row["failures"].items()
-    ]
-    return ["### Peers that failed", "\n".join(lines)] if lines else []
+    return table("### Where Tilesieve is slower", header, lines)
 
 
 def _times(rows: Sequence[Row], phase: str) -> list[str]:
@@ -145,13 +145,13 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
         ours = [f"`{row['case']}`", time_text(row, OURS, phase)]
         beside = [
             [label(peer), time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
-            for peer in peers_timed(row)
+            for peer in _peers_timed(row)
         ]
         for cells in beside or [["", "", ""]]:
             lines.append([*ours, *cells])
             ours = ["", ""]
     header = ["Case", "Tilesieve, ms (TFLOP/s)", "Peer", "Peer, ms (TFLOP/s)", "Speed-up"]
-    return [f"### {phase.capitalize()} pass", table(header, lines)]
+    return table(f"### {phase.capitalize()} pass", header, lines)
 
 
 def _accuracy(rows: Sequence[Row]) -> list[str]:
@@ -161,10 +161,32 @@ def _accuracy(rows: Sequence[Row]) -> list[str]:
         worst = (max(each[name] for each in errors) for name in errors[0])
         lines.append([str(dtype), *(f"{error:.1e}" for error in worst)])
     header = ["Type", "Output", "LSE", "dQ", "dK", "dV"]
-    return ["### Worst row's error against float64", table(header, lines)]
+    return table("### Worst row's error against float64", header, lines)
 
 
 def details(rows: Sequence[Row]) -> list[str]:
     """Return paragraphs with every figure, the bad news first."""
     times = [paragraph for phase in _PHASES for paragraph in _times(rows, phase)]
-    return [*_losses(rows), *_failures(rows), *times, *_accuracy(rows)]
+    return [*_losses(rows), *failed_peers(rows), *times, *_accuracy(rows)]
+
+
+def chart(rows: Sequence[Row]) -> Chart:
+    """Draw the throughput of the rows that have peers."""
+
+    def cluster(row: Row, phase: str) -> Cluster:
+        bars = {name: teraflops(row, name, phase) for name in row["timings"]}
+        return Cluster(bars, min(speedup(row, peer, phase) for peer in _peers_timed(row)))
+
+    rows = [row for row in rows if _peers_timed(row)]
+    panels = {f"{phase.capitalize()}, TFLOP/s": [cluster(row, phase) for row in rows] for phase in _PHASES}
+    cases = [row["case"] for row in rows]
+    return Chart("TFLOP/s of Tilesieve and its peers in each case", cases, panels, tick=100)
+
+
+def line(row: Row) -> str:
+    """Return what a run prints for a row."""
+    cells = [f"{row['case']:26}"]
+    for phase in _PHASES:
+        ratios = " ".join(f"{peer} {speedup(row, peer, phase):.2f}x" for peer in _peers_timed(row))
+        cells.append(f"{time_text(row, OURS, phase):>16} {ratios:24}")
+    return " ".join([*cells, f"{max(row['errors'].values()):.1e}"])

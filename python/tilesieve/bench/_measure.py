@@ -1,0 +1,36 @@
+"""What every family measures besides time."""
+
+import textwrap
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from tilesieve.bench._results import Memory
+
+
+def worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    """Return the largest relative error of a row, or infinity if any is NaN.
+
+    A row shorter than the average is measured against the average: some are exactly zero.
+    """
+    lengths = expected.norm(dim=-1)
+    errors = (actual - expected).norm(dim=-1) / lengths.clamp(min=lengths.mean())
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+def peak_memory(compute: Callable[[], Iterable[Tensor]], inputs: Iterable[Tensor]) -> Memory:
+    """Watch the GPU's allocator while `compute` makes its results from `inputs`."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = compute()
+    added = torch.cuda.max_memory_allocated() - before
+    return Memory(
+        peak=added + sum(tensor.nbytes for tensor in inputs),
+        scratch=added - sum(tensor.nbytes for tensor in results),
+    )
+
+
+def failure_text(error: Exception) -> str:
+    """Say in one line why a contender has no timing."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)

@@ -1,0 +1,75 @@
+"""Calls in a CUDA graph, with their weights out of the L2 cache."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilesieve.bench._moe.cases import Tokens
+from tilesieve.bench._moe.weights import Weights
+from tilesieve.bench._results import Timing
+
+T = TypeVar("T")
+
+_CACHES_BETWEEN_USES = 2
+_CACHES_PER_REPLAY = 16  # so that the time to start the graph is lost in the rest
+
+
+def rotation(active_bytes: float, cache_bytes: int) -> tuple[int, int]:
+    """Return how many copies of the weights a graph cycles through, and how many times."""
+    copies = 2 + int(_CACHES_BETWEEN_USES * cache_bytes // active_bytes)
+    return copies, math.ceil(_CACHES_PER_REPLAY * cache_bytes / (copies * active_bytes))
+
+
+class Trial(NamedTuple):
+    """What every contender of a case is given."""
+
+    weights: Weights
+    tokens: Tokens
+    active_experts: int
+
+    def layers(self, bits: float, convert: Callable[..., T], *options: Hashable) -> list[T]:
+        """Return the weights for each call of a graph, in a format that has so many bits a weight."""
+        model, copies, laps = self.weights.model, 1, 1
+        if model.device == "cuda":
+            active_bytes = self.active_experts * model.expert_weights * bits / 8
+            copies, laps = rotation(active_bytes, torch.cuda.get_device_properties().L2_cache_size)
+        return self.weights.copies(copies, convert, *options) * laps
+
+
+class Replay(Generic[T]):
+    """`function` on each layer in turn: as one graph on a GPU, and as plain calls on the CPU."""
+
+    def __init__(self, function: Callable[[T], Tensor], layers: Sequence[T]) -> None:
+        self._function, self._layers = function, layers  # a graph does not keep its inputs alive
+        self._graph = None
+        self.out = function(layers[0])  # loads the kernels
+        if self.out.is_cuda:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._call_each()
+            self.run()
+
+    def _call_each(self) -> None:
+        for layer in self._layers:
+            self.out = self._function(layer)
+
+    def run(self) -> None:
+        if self._graph is None:
+            self._call_each()
+        else:
+            self._graph.replay()
+
+    def per_call(self, timing: Timing) -> Timing:
+        """Share the time of `run` among its calls."""
+        share = timing.copy()
+        for key in ("median", "lower_quartile", "upper_quartile"):
+            share[key] = round(timing[key] / len(self._layers), 6)
+        return share
+
+
+class Contender(NamedTuple):
+    replays: dict[str, Replay[Any]]  # by phase: "layer", "products" or both
+    out: Tensor  # the layer's result, as these calls compute it
