@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from tilesieve.nn import SparseExperts
 
 from tilesieve.bench import _machine
 from tilesieve.bench._moe import demo, measure, peers, replay, run
@@ -14,6 +13,7 @@ from tilesieve.bench._moe.cases import Case, Model, cases
 from tilesieve.bench._moe.check import Reference
 from tilesieve.bench._moe.weights import Weights
 from tilesieve.cli import main
+from tilesieve.nn import SparseExperts
 
 COMPLETE = Path("benchmarks/results/moe-cpu.json")
 PARTIAL = Path("benchmarks/results/moe-cpu.partial.json")
