@@ -9,16 +9,16 @@ namespace tilesieve::moe {
 // half is such a byte of side 0 under one of side 1.
 TS_PORTABLE constexpr int plain_bit(int field, int bit) { return field % 2 * 8 + field / 2 * 4 + bit; }
 
-template <bool kToPacked>
+// Recursion makes every shift a constant, whatever a compiler chooses to unroll.
+template <bool kToPacked, int kBit = 0>
 TS_PORTABLE constexpr uint32_t reordered(uint32_t word) {
-  uint32_t result = 0;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const int plain = plain_bit(i / 4, i % 4);
-    const int packed = code_bit(i / 4, i % 4);
-    result |= (word >> (kToPacked ? plain : packed) & 0x00010001) << (kToPacked ? packed : plain);
-  }
-  return result;
+  constexpr int kPlain = plain_bit(kBit / 4, kBit % 4);
+  constexpr int kPacked = code_bit(kBit / 4, kBit % 4);
+  constexpr int kFrom = kToPacked ? kPlain : kPacked;
+  constexpr int kTo = kToPacked ? kPacked : kPlain;
+  const uint32_t moved = (word >> kFrom & 0x00010001) << kTo;
+  if constexpr (kBit < 15) return moved | reordered<kToPacked, kBit + 1>(word);
+  return moved;
 }
 
 // A mask without exactly two bits gets the padding's positions: the tensor cores must never see others.
@@ -75,7 +75,7 @@ struct Repacking {
   }
 
   TS_PORTABLE void pack(const Tile& tile, int strip, int twin) const {
-    uint32_t plain[kStepBlocks][kBlockOctets] = {};
+    TwinCodes plain = {};
     uint32_t scale_words[kStepBlocks / 2] = {};
 #pragma unroll
     for (int block = 0; block < kStepBlocks; ++block) {
@@ -92,31 +92,23 @@ struct Repacking {
           positions |= positions_of(masks >> 4 * octet & 0xf) << (16 * side + 4 * octet);
           if (scale == 0) continue;
           const unsigned char* pairs = values + 2 * (at * kBlockOctets + octet);
-          plain[block][octet] |= (pairs[0] | uint32_t{pairs[1]} << 16) << 8 * side;
+          plain[octet][block] |= (pairs[0] | uint32_t{pairs[1]} << 16) << 8 * side;
         }
       }
       packed_positions[tile.index].words[strip][twin][block % 2][block / 2] = positions;
       scale_words[block / 2] |= block % 2 == 0 ? scale_bytes : scale_bytes << 8 | scale_bytes >> 24;
     }
-#pragma unroll
-    for (int octet = 0; octet < kBlockOctets; ++octet) {
-#pragma unroll
-      for (int block = 0; block < kStepBlocks; ++block) {
-        packed_codes[tile.index].words[strip][twin][octet][block] = reordered<true>(plain[block][octet]);
-      }
-    }
+    reorder<true>(plain, packed_codes[tile.index].words[strip][twin]);
 #pragma unroll
     for (int i = 0; i < kStepBlocks / 2; ++i)
       packed_scales[tile.index].words[strip][twin][i] = scale_words[i];
   }
 
   TS_PORTABLE void unpack(const Tile& tile, int strip, int twin) const {
-    for (int block = 0; block < tile.blocks; ++block) {
-      uint32_t plain[kBlockOctets];
+    TwinCodes plain;
+    reorder<false>(packed_codes[tile.index].words[strip][twin], plain);
 #pragma unroll
-      for (int octet = 0; octet < kBlockOctets; ++octet) {
-        plain[octet] = reordered<false>(packed_codes[tile.index].words[strip][twin][octet][block]);
-      }
+    for (int block = 0; block < kStepBlocks; ++block) {
       const uint32_t positions = packed_positions[tile.index].words[strip][twin][block % 2][block / 2];
       const uint32_t pair = scale_pair(packed_scales[tile.index].words[strip][twin][block / 2], block);
 #pragma unroll
@@ -129,8 +121,8 @@ struct Repacking {
         for (int octet = 0; octet < kBlockOctets; ++octet) {
           masks |= mask_of(positions >> (16 * side + 4 * octet) & 0xf) << 4 * octet;
           unsigned char* pairs = values + 2 * (at * kBlockOctets + octet);
-          pairs[0] = plain[octet] >> 8 * side;
-          pairs[1] = plain[octet] >> (8 * side + 16);
+          pairs[0] = plain[octet][block] >> 8 * side;
+          pairs[1] = plain[octet][block] >> (8 * side + 16);
         }
         mask[2 * at] = masks;
         mask[2 * at + 1] = masks >> 8;
@@ -139,6 +131,18 @@ struct Repacking {
   }
 
  private:
+  using TwinCodes = uint32_t[kBlockOctets][kStepBlocks];
+
+  template <bool kToPacked>
+  TS_PORTABLE static void reorder(const TwinCodes& from, TwinCodes& to) {
+#pragma unroll
+    for (int octet = 0; octet < kBlockOctets; ++octet) {
+#pragma unroll
+      for (int block = 0; block < kStepBlocks; ++block)
+        to[octet][block] = reordered<kToPacked>(from[octet][block]);
+    }
+  }
+
   // Negative in the padding.
   TS_PORTABLE int64_t block_index(const Tile& tile, int row, int block) const {
     return row < tile.rows && block < tile.blocks ? tile.first_block + int64_t{row} * blocks + block : -1;

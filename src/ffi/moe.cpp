@@ -2,6 +2,7 @@
 #include "moe/moe.h"
 
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
 
 #include "ffi/common.h"
 
@@ -9,11 +10,12 @@ namespace tilesieve::ffi {
 namespace {
 
 using tvm::ffi::Array;
+using tvm::ffi::Shape;
 
-Array<Array<std::int64_t>> shapes(std::int64_t experts, std::int64_t rows, std::int64_t columns) {
+Array<Shape> shapes(std::int64_t experts, std::int64_t rows, std::int64_t columns) {
   const auto [codes, positions, scales] = packed_shapes(experts, rows, columns);
-  Array<Array<std::int64_t>> all;
-  for (const auto& [first, second, third] : {codes, positions, scales}) all.push_back({first, second, third});
+  Array<Shape> all;
+  for (const auto& sizes : {codes, positions, scales}) all.push_back(Shape(sizes.begin(), sizes.end()));
   return all;
 }
 

@@ -123,7 +123,7 @@ TEST(MoePacking, RefusesEveryBadMaskAndScaleBeforeWriting) {
       matrix.scales.values[2 * 2] = byte;
       EXPECT_THAT(pack, throws<InvalidArgument>("scales[0, 2, 0] is 0x", "neither NaN nor negative"));
     }
-    EXPECT_THAT(matrix.packed_codes.values, testing::Each(0xff));
+    EXPECT_EQ(std::ranges::min(matrix.packed_codes.values), 0xff);
   }
 }
 

@@ -13,9 +13,7 @@
 
 namespace tilesieve::moe::cpu {
 
-inline float from_bf16(BFloat16Bits bits) {
-  return static_cast<float>(std::bit_cast<runtime::BFloat16>(bits));
-}
+inline float from_bf16(BFloat16Bits bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 inline BFloat16Bits to_bf16(float value) { return std::bit_cast<BFloat16Bits>(runtime::BFloat16(value)); }
 inline float nearest_bf16(float value) { return from_bf16(to_bf16(value)); }
 
@@ -27,13 +25,14 @@ inline float from_e2m1(uint32_t code) {
 
 // Ties go to even, and a zero keeps its sign. Saturates; NaN becomes 6.
 inline uint32_t to_e2m1(float value) {
-  const float size = std::abs(value);
-  const auto one_if = [](bool condition) { return static_cast<uint32_t>(condition); };
-  const uint32_t below_largest = one_if(size <= 0.25F) + one_if(size < 0.75F) + one_if(size <= 1.25F) +
-                                 one_if(size < 1.75F) + one_if(size <= 2.5F) + one_if(size < 3.5F) +
-                                 one_if(size <= 5);
-  const uint32_t sign = std::bit_cast<uint32_t>(value) >> 31 & one_if(!std::isnan(value));
-  return sign << 3 | (7 - below_largest);
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t size = bits & runtime::kFloatMagnitude;
+  // Signs of differences, because compilers turn a run of comparisons into branches.
+  const auto above = [&](float midpoint) { return (std::bit_cast<uint32_t>(midpoint) - size) >> 31; };
+  const auto from = [&](float midpoint) { return (std::bit_cast<uint32_t>(midpoint) - size - 1) >> 31; };
+  const uint32_t sign = bits >> 31 & ~above(std::numeric_limits<float>::infinity());
+  return sign << 3 |
+         (above(0.25F) + from(0.75F) + above(1.25F) + from(1.75F) + above(2.5F) + from(3.5F) + above(5));
 }
 
 inline constexpr uint32_t kE4m3Nan = 0x7f;
@@ -67,18 +66,18 @@ struct QuantizedBlock {
 
 inline QuantizedBlock quantized(const Block& block, float global_scale) {
   // Magnitudes are in the order of their bits, with NaN above infinity.
-  BFloat16Bits peak = 0;
+  std::int16_t peak = 0;
   for (const BFloat16Bits bits : block) {
-    const BFloat16Bits magnitude = bits & 0x7fff;
-    peak = std::max<BFloat16Bits>(peak, magnitude > 0x7f80 ? 0 : magnitude);
+    const auto magnitude = static_cast<std::int16_t>(bits & 0x7fff);
+    peak = greater<std::int16_t>(peak, magnitude > 0x7f80 ? 0 : magnitude);
   }
   QuantizedBlock result{.scale = to_e4m3((peak > 0 ? from_bf16(peak) / 6 : 1) * global_scale)};
   const float scale = from_e4m3(result.scale);
   const float ratio = scale > 0 ? global_scale / scale : 0;
-  for (std::size_t i = 0; i < result.codes.size(); ++i) {
-    result.codes[i] = static_cast<unsigned char>(to_e2m1(from_bf16(block[2 * i]) * ratio) |
-                                                 to_e2m1(from_bf16(block[2 * i + 1]) * ratio) << 4);
-  }
+  std::array<uint32_t, kBlockColumns> codes;
+  for (int i = 0; i < kBlockColumns; ++i) codes[i] = to_e2m1(from_bf16(block[i]) * ratio);
+  for (std::size_t i = 0; i < result.codes.size(); ++i)
+    result.codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
   return result;
 }
 

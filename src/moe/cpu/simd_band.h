@@ -24,13 +24,35 @@ struct VectorOf {
 template <int kVectorBytes>
 class SimdBand {
  public:
-  // A pass takes as many strips as leave their sums in the first-level cache.
-  TS_SIMD_TARGET static void multiply(const BandProduct& product, BandSums& sums) {
-    const int strips = product.count * kBandStrips <= kTileTokens / 2 ? kBandStrips : 1;
-    for (int first = 0; first < kBandStrips; first += strips) multiply_strips(product, first, strips, sums);
+  TS_SIMD_TARGET static void multiply(const BandProduct& product, BandSums& out) {
+    const auto [matrix, expert, band, steps, count] = product;
+    Floats sums[kBandTwins * kTileTokens][2];  // [twin][count][side]
+    std::memset(sums, 0, sizeof sums[0] * kBandTwins * count);
+
+    for (int step = 0; step < matrix.steps; ++step) {
+      Octets tokens[kTileTokens][kParts];
+      for (int token = 0; token < count; ++token) widen(steps[token * matrix.steps + step], tokens[token]);
+      const int64_t tile = matrix.index(expert, band / kPanelBands, step);
+      const int64_t ahead = tile + lesser(kStepsAhead, matrix.steps - 1 - step);
+      for (int i = 0; i < kBandTwins; ++i) {
+        const int strip = band % kPanelBands * kBandStrips + i / kStripTwins;
+        const int twin = i % kStripTwins;
+        __builtin_prefetch(matrix.codes[ahead].words[strip][twin]);
+        __builtin_prefetch(matrix.positions[ahead].words[strip][twin]);
+        __builtin_prefetch(matrix.scales[ahead].words[strip][twin]);
+        multiply_twin(matrix, tile, strip, twin, tokens, count, &sums[i * count]);
+      }
+    }
+
+    for (int i = 0; i < kBandTwins; ++i) {
+      for (int token = 0; token < count; ++token) {
+        for (int side = 0; side < 2; ++side) out[token][side][i] = total(sums[i * count + token][side]);
+      }
+    }
   }
 
  private:
+  static constexpr int kBandTwins = kBandStrips * kStripTwins;
   static constexpr int kLanes = kVectorBytes / 4;
   static constexpr int kParts = kBlockOctets * kStepBlocks / kLanes;  // vectors in a twin's step
   static constexpr int kStepsAhead = 2;                               // of prefetching
@@ -144,37 +166,6 @@ class SimdBand {
     Four sum = quarters[0];
     for (int i = 1; i < kLanes / 4; ++i) sum += quarters[i];
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-  }
-
-  TS_SIMD_TARGET static void multiply_strips(const BandProduct& product, int first, int strips,
-                                             BandSums& out) {
-    const auto [matrix, expert, band, steps, count] = product;
-    const int twins = strips * kStripTwins;
-    Floats sums[kStripTwins * kTileTokens][2];  // [twins][count]
-    std::memset(sums, 0, sizeof sums[0] * twins * count);
-
-    for (int step = 0; step < matrix.steps; ++step) {
-      Octets tokens[kTileTokens][kParts];
-      for (int token = 0; token < count; ++token) widen(steps[token * matrix.steps + step], tokens[token]);
-      const int64_t tile = matrix.index(expert, band / kPanelBands, step);
-      const int64_t ahead = tile + lesser(kStepsAhead, matrix.steps - 1 - step);
-      for (int i = 0; i < twins; ++i) {
-        const int strip = band % kPanelBands * kBandStrips + first + i / kStripTwins;
-        const int twin = i % kStripTwins;
-        __builtin_prefetch(matrix.codes[ahead].words[strip][twin]);
-        __builtin_prefetch(matrix.positions[ahead].words[strip][twin]);
-        __builtin_prefetch(matrix.scales[ahead].words[strip][twin]);
-        multiply_twin(matrix, tile, strip, twin, tokens, count, sums + i * count);
-      }
-    }
-
-    for (int i = 0; i < twins; ++i) {
-      for (int token = 0; token < count; ++token) {
-        for (int side = 0; side < 2; ++side) {
-          out[token][side][first * kStripTwins + i] = total(sums[i * count + token][side]);
-        }
-      }
-    }
   }
 };
 
