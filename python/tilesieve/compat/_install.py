@@ -22,7 +22,12 @@ class Package:
     import_names: tuple[str, ...]
 
 
-PACKAGES = (Package("flashmask", "4.0.0", "tilesieve.compat.flashmask", ("flashmask",)),)
+PACKAGES = (
+    Package("flashmask", "4.0.0", "tilesieve.compat.flashmask", ("flashmask",)),
+    Package(
+        "paired_nvfp4_kernels", "0.14.0", "tilesieve.compat.paired_nvfp4_kernels", ("paired_nvfp4_kernels",)
+    ),
+)
 
 
 def _drop_in_name(import_name: str) -> str | None:
@@ -84,9 +89,9 @@ _FINDER = _Finder()
 
 
 def install() -> None:
-    """Makes `import flashmask` give `tilesieve.compat.flashmask`, in this process, from now on.
+    """Makes `import flashmask` give `tilesieve.compat.flashmask`, and so on, in this process from now on.
 
-    `importlib.util.find_spec` and `importlib.metadata` then report the package as installed. An installed
+    `importlib.util.find_spec` and `importlib.metadata` then report the packages as installed. An installed
     original is shadowed. Calling this again is harmless.
 
     Raises:
