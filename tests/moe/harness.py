@@ -16,6 +16,8 @@ NIBBLES = (3, 5, 6, 9, 10, 12)
 MASK_BYTES = torch.tensor([low | high << 4 for low in NIBBLES for high in NIBBLES], dtype=torch.uint8)
 
 PRECISIONS = pytest.mark.parametrize("quantize", [True, False], ids=["w4a4", "w4a16"])
+# A GPU's widest tile of tokens, and a number of routes for each expert at which it takes that tile.
+TILES = pytest.mark.parametrize(("tile", "share"), [(16, 6), (64, 40), (128, 96), (192, 170)])
 SITU = {"activation": "situ", "beta": 4.0, "linear_beta": 25.0}
 
 
@@ -118,9 +120,9 @@ class Case:
         self.weights = (0.1 + torch.rand(self.ids.shape, generator=self.generator)).to(self.device)
         return self
 
-    def route_counts(self, counts):
-        """One route a token, in random order, so that expert i gets counts[i] of them."""
-        ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    def route_counts(self, counts, unrouted=0):
+        """One route a token, in random order, so that expert i gets counts[i] and -1 the rest."""
+        ids = torch.arange(-1, len(counts)).repeat_interleave(torch.tensor([unrouted, *counts]))
         return self.route(ids[torch.randperm(len(ids), generator=self.generator), None])
 
     @property
@@ -142,7 +144,9 @@ class Case:
 
     def check(self):
         out = self.run()
-        reference.check(out, self.bounds())
+        bounds = self.bounds()
+        assert not self.exact or torch.equal(*bounds), "the case is too large for exact sums"
+        reference.check(out, bounds)
         return out
 
 

@@ -52,6 +52,8 @@ def _forward(*arguments: Any) -> Tensor:
 
 def _fake_forward(*arguments: Any) -> Tensor:
     x: Tensor = arguments[-4]
+    if x.device != arguments[0].device:  # one tensor on the meta device is enough to end up here
+        raise ValueError(f"x is on {x.device}, but the experts are on {arguments[0].device}")
     return x.new_empty(x.shape)
 
 
