@@ -51,7 +51,7 @@ def test_bytes_saved_by_the_first_release_open_and_give_the_same_result(backend)
 
     x = torch.zeros(32, dtype=torch.bfloat16, device=backend)
     x[0], x[13], x[29] = 6, 1, -4
-    # gate = (1 * 6 + 8 * 1 - 2 * 4) / 0.5 = 12, up = (6 + 0.5 * 4) / 4 = 2, and down = (4 - 2) * 0.5 * 24 / 8.
+    # gate = (1 * 6 + 8 * 1 - 2 * 4) / 0.5 = 12, up = (6 + 0.5 * 4) / 4 = 2, down = (4 - 2) * 0.5 * 24 / 8.
     out = layer(x, torch.tensor([7], device=backend), torch.tensor([0.25], device=backend))
     assert out.tolist() == [0.75] * 32
 
