@@ -88,7 +88,7 @@ class PackedExperts(torch.nn.Module):
             return moved
 
         was_meta = self._global_scales.is_meta
-        super()._apply(move, recurse)
+        torch.nn.Module._apply(self, move, recurse)
         if was_meta:
             self._clear()
         return self

@@ -151,11 +151,11 @@ class PortableExperts(PackedExperts):
             for expert in self.experts
         }
         others = {name: buffer for name, buffer in self._buffers.items() if name not in BUFFERS}
-        return {**super().__getstate__(), "_buffers": others, "weights": weights}
+        return {**torch.nn.Module.__getstate__(self), "_buffers": others, "weights": weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         weights = state.pop("weights")
-        super().__setstate__(state)
+        torch.nn.Module.__setstate__(self, state)
         device = weights[self.experts[0]][0][0].device
         self._allocate(device)
         if device.type != "meta":
@@ -165,5 +165,5 @@ class PortableExperts(PackedExperts):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copies the buffers as they are, where a pickle would unpack them."""
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
+        vars(twin).update(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
         return twin

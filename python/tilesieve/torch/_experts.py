@@ -28,12 +28,11 @@ _backward_operator = torch.ops.tilesieve.sparse_experts_backward.default
 
 
 def sparse_experts(layer: tuple[Any, ...], workspace: Workspace | None) -> Tensor:
-    out: Tensor
     if torch.compiler.is_compiling():
         # Compiled code may run in a CUDA graph's memory pool, where only its results may outlive it.
-        out = _forward_operator(*layer, None)
+        out: Tensor = _forward_operator(*layer, None)
         return out
-    call = _forward_with_autograd if torch.is_grad_enabled() else _forward_below_autograd
+    call: Callable[..., Tensor] = _forward_with_autograd if torch.is_grad_enabled() else _forward_below_autograd
     return call(*layer, None if workspace is None else id(workspace))
 
 
@@ -86,7 +85,9 @@ class _Experts(torch.autograd.Function):
         d_x, d_weights = _backward_operator(d_out.detach(), ctx.top_k)
         return *[None] * (len(ctx.needs_input_grad) - 4), d_x, None, d_weights, None
 
-    jvp = staticmethod(_refuse_gradient)
+    @staticmethod
+    def jvp(_ctx: Any, *_: object) -> NoReturn:
+        _refuse_gradient()
 
 
 _forward_with_autograd: Callable[..., Tensor] = _Experts.apply
