@@ -8,6 +8,7 @@ import torch
 from moe.checkpoint_files import config_for, entry, number, random_layer, write_checkpoint
 from tilesieve._checkpoints.format import dequantize
 from tilesieve._checkpoints.reader import Checkpoint
+from tilesieve.nn import SparseExperts
 
 MODULE = "model.layers.3.mlp.experts"
 UP = f"{MODULE}.1.up_proj."
@@ -33,7 +34,7 @@ def assert_reads(folder, weights, layer=3):
 
 def assert_refused(folder, *words, error=ValueError):
     with pytest.raises(error, match=".*".join(map(re.escape, words))):
-        Checkpoint(folder).read_expert(3, 1)
+        SparseExperts.from_pretrained(folder, layer=3)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,19 @@ def test_bytes_worked_out_by_hand(tmp_path, codes):
 def test_both_storage_forms_sharded_or_not(tmp_path, storage, shard_of):
     entries, weights = small_layer(storage)
     assert_reads(write_checkpoint(tmp_path, entries, config_for(storage), shard_of), weights)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_the_layer_computes_with_the_weights_that_were_written(tmp_path, device, storage):
+    entries, weights = small_layer(storage)
+    write_checkpoint(tmp_path, entries, config_for(storage), by_expert)
+    layer = SparseExperts.from_pretrained(tmp_path, layer=3, quantize_activations=False, device=device)
+    x = torch.randn(8, HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for expert, (gate, up, down) in enumerate(weights):
+        ids = torch.full((8, 1), expert, device=device)
+        out = layer(x.to(device), ids, torch.ones(8, 1, device=device)).cpu()
+        expected = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
+        assert ((out - expected).norm(dim=1) < 0.02 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -226,6 +226,14 @@ def test_unfit_models_are_refused(tmp_path, out, assert_refused):
         assert_refused([write_model(model, tensors, config), out], "config.json", "already quantised")
 
 
+def test_a_tensor_that_the_index_leaves_out_is_kept(model, out):
+    path = model / "model.safetensors.index.json"
+    path.write_text(path.read_text().replace(', "model.steps": "part-0.safetensors"', ""))
+    assert "model.steps" not in path.read_text()
+    assert compress(model, out) == 0
+    assert read_entries(out)["model.steps"] == read_entries(model)["model.steps"]
+
+
 def test_a_damaged_source_is_named(model, out, assert_refused):
     shard = model / "part-1.safetensors"
     shard.write_bytes(shard.read_bytes()[:-1])

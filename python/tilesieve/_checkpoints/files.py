@@ -60,8 +60,10 @@ class Shards(Mapping[str, Tensor]):
         return len(self.files)
 
     def open_all(self) -> None:
-        for file in self.files.values():
-            self._shard(file)
+        """Also finds the tensors that a stale index leaves out, as transformers does."""
+        for file in dict.fromkeys(self.files.values()):
+            names = self._shard(file).keys()
+            self.files |= {name: file for name in names if name not in self.files}
 
     def close(self, *, but: str) -> None:
         """Lets go of every shard but this tensor's. Their pages go once no tensor of theirs is in use."""

@@ -55,6 +55,7 @@ class SourceModel:
         self.config = read_config(folder)
         self._check_config(folder / CONFIG)
         self.tensors = Shards(folder)
+        self.tensors.open_all()
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
 
         self.other_tensors: list[str] = []
