@@ -6,6 +6,11 @@ from tilesieve._native import library
 pytest.register_assert_rewrite("moe.harness", "moe.reference")
 
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "warp-level")]
+GPU_TILES = [
+    pytest.param((name, width), id=f"{name}-{width}", marks=pytest.mark.gpu)
+    for name, widths in {"cuda": (16, 64, 128, 192), "warp-level": (16, 64)}.items()
+    for width in widths
+]
 
 
 def _use(name):
@@ -27,3 +32,19 @@ def backend(request):
 @pytest.fixture(params=GPU_BACKENDS)
 def gpu_backend(request):
     yield from _use(request.param)
+
+
+def _use_tile(name, width):
+    for device in _use(name):
+        yield device, width
+
+
+@pytest.fixture(params=[pytest.param(("cpu", 64), id="cpu"), *GPU_TILES])
+def tile(request):
+    """A device and a width, for each tile of tokens that each back end has. See `harness.tiled_case`."""
+    yield from _use_tile(*request.param)
+
+
+@pytest.fixture(params=GPU_TILES)
+def gpu_tile(request):
+    yield from _use_tile(*request.param)

@@ -16,8 +16,6 @@ NIBBLES = (3, 5, 6, 9, 10, 12)
 MASK_BYTES = torch.tensor([low | high << 4 for low in NIBBLES for high in NIBBLES], dtype=torch.uint8)
 
 PRECISIONS = pytest.mark.parametrize("quantize", [True, False], ids=["w4a4", "w4a16"])
-# A GPU's widest tile of tokens, and a number of routes for each expert at which it takes that tile.
-TILES = pytest.mark.parametrize(("tile", "share"), [(16, 6), (64, 40), (128, 96), (192, 170)])
 SITU = {"activation": "situ", "beta": 4.0, "linear_beta": 25.0}
 
 
@@ -120,10 +118,10 @@ class Case:
         self.weights = (0.1 + torch.rand(self.ids.shape, generator=self.generator)).to(self.device)
         return self
 
-    def route_counts(self, counts, unrouted=0):
-        """One route a token, in random order, so that expert i gets counts[i] and -1 the rest."""
+    def route_counts(self, counts, unrouted=0, top_k=1):
+        """Routes in random order: counts[i] to expert i, and `unrouted` with the id -1."""
         ids = torch.arange(-1, len(counts)).repeat_interleave(torch.tensor([unrouted, *counts]))
-        return self.route(ids[torch.randperm(len(ids), generator=self.generator), None])
+        return self.route(ids[torch.randperm(len(ids), generator=self.generator)].view(-1, top_k))
 
     @property
     def inputs(self):
@@ -148,6 +146,21 @@ class Case:
         assert not self.exact or torch.equal(*bounds), "the case is too large for exact sums"
         reference.check(out, bounds)
         return out
+
+
+def tiled_case(device, width, counts=None, **options):
+    """A case that the GPU runs in tiles of this width, in which the first experts get `counts` routes.
+
+    The GPU chooses from shapes alone: the narrowest tile for up to 16 tokens, and otherwise by the routes for
+    each expert, with the wide ones only if there are experts enough to fill it. Ids of -1 make up the rest.
+    """
+    counts = counts or [1, width + 9, 0, width - 11]
+    share = {16: 8, 64: 40, 128: 96, 192: 160}[width]
+    experts = max(len(counts), -(-sum(counts) // share), 80 if width > 64 else 0)
+    top_k = -(-experts * share // 16) if width == 16 else 8 if width > 64 else 2
+    routes = 16 * top_k if width == 16 else experts * share
+    case = Case(device, 0, experts=experts, live=range(len(counts)), **options)
+    return case.route_counts(counts, routes - sum(counts), top_k)
 
 
 def same(a, b):

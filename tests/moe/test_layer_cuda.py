@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moe import reference
-from moe.harness import POISON, PRECISIONS, SITU, TILES, Case, assert_same_state, same
+from moe.harness import POISON, PRECISIONS, Case, assert_same_state, same, tiled_case
 from tilesieve.nn import Workspace
 
 pytestmark = pytest.mark.gpu
@@ -41,10 +41,10 @@ def test_the_tensors_device_is_used_not_the_current_one():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("tokens", [1, 24, 400, 1400])
+@pytest.mark.parametrize("tokens", [1, 24, 750, 1400])
 def test_the_same_bits_while_other_streams_hold_some_sms(gpu_backend, tokens):
     """No block may count on all the others running with it, as they cannot beside NCCL."""
-    case = Case(gpu_backend, tokens, experts=16, hidden=2048, inner=512, quantize=False)
+    case = Case(gpu_backend, tokens, experts=16, hidden=1536, inner=768, quantize=False)
     first = case.check()
     matrix = torch.ones(2048, 2048, device="cuda", dtype=torch.bfloat16)
     rivals, results = [torch.cuda.Stream() for _ in range(6)], []
@@ -59,24 +59,26 @@ def test_the_same_bits_while_other_streams_hold_some_sms(gpu_backend, tokens):
     assert [turn for turn, out in enumerate(results) if not same(out, first)] == []
 
 
-@TILES
-def test_layers_in_a_row_on_one_workspace(gpu_backend, tile, share):
+@pytest.mark.parametrize("tokens", [2, 200, 900, 1600])
+def test_layers_in_a_row_on_one_workspace(gpu_backend, tokens):
     """Each layer's first kernel may start early, but must wait for its tokens and for the scratch memory."""
-    cases = [Case(gpu_backend, 2 * share, hidden=1024, inner=256, seed=seed, **SITU) for seed in range(3)]
-    workspace = Workspace()
-    layers = [case.new_layer(workspace=workspace) for case in cases]
+    shape = {"experts": 40, "top_k": 4, "hidden": 512, "inner": 256, "quantize": False}
+    cases, workspace = [Case(gpu_backend, tokens, seed=seed, **shape) for seed in range(2)], Workspace()
+    for case in cases:
+        case.layer.workspace = workspace
 
     def chain(wait):
         x = cases[0].x
-        for case, layer in 4 * list(zip(cases, layers, strict=True)):
-            x = layer(x, case.ids, case.weights)
+        for case in 2 * cases:
+            x = case.layer(x, case.ids, case.weights)
             wait()
         return x
 
     expected = chain(torch.cuda.synchronize)
-    torch.cuda._sleep(10 * MILLISECOND)  # so that all the launches are queued before the first runs
-    assert same(chain(lambda: None), expected)
     assert expected.isfinite().all()
+    assert expected.any()
+    torch.cuda._sleep(10 * MILLISECOND)  # so that all the launches are queued before the first runs
+    assert all(same(out, expected) for out in [chain(lambda: None) for _ in range(4)])
 
 
 def test_two_streams_share_a_workspace_safely(gpu_backend):
@@ -164,10 +166,11 @@ def test_compiled_into_cuda_graphs_with_a_workspace():
 
 def test_loading_needs_little_more_memory_than_the_packed_weights():
     case = Case("cpu", 0, experts=32, hidden=512, inner=256)
-    before = torch.cuda.memory_allocated()
+    torch.cuda.init()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()
     packed = sum(buffer.nbytes for buffer in case.new_layer(device="cuda").buffers())
-    assert torch.cuda.max_memory_allocated() - before < 1.15 * packed
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < 1.15 * packed
 
 
 @pytest.mark.sanitize
@@ -179,10 +182,12 @@ class TestUnderTheSanitizer:
         out = case.layer.cuda()(*(each.cuda() for each in case.inputs))
         reference.check(out, case.bounds())
 
-    @TILES
-    def test_a_tile(self, gpu_backend, tile, share):
-        case = Case("cpu", 0, experts=2, hidden=288, inner=160, quantize=tile in (16, 192))
-        self.check(case.route_counts([1, 2 * share - 2], unrouted=1))
+    def test_a_tile(self, gpu_tile):
+        """The down projection has a pair of panels, and the other only one."""
+        _, width = gpu_tile
+        self.check(
+            tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=width in (16, 192))
+        )
 
     def test_a_sum_split_among_blocks(self, gpu_backend):
         self.check(Case("cpu", 1, experts=2, top_k=1, hidden=2080, inner=32, quantize=False))

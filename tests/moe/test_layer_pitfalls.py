@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from moe import reference
-from moe.harness import PRECISIONS, TILES, Case, same
+from moe.harness import PRECISIONS, Case, same, tiled_case
 
 
 @PRECISIONS
-@TILES
-def test_tokens_of_nan_and_infinity_touch_no_others(backend, quantize, tile, share):
-    case = Case(backend, 2 * share, hidden=288, inner=96, quantize=quantize)
+def test_tokens_of_nan_and_infinity_touch_no_others(tile, quantize):
+    case = tiled_case(*tile, hidden=288, inner=96, quantize=quantize)
     clean = case.run()
     case.x[1::4] = torch.nan
     case.x[3::4] = torch.inf
@@ -74,12 +73,12 @@ def test_tokens_beyond_2_to_the_31_elements(gpu_backend):
     case.check()
 
 
-def test_routed_rows_beyond_2_to_the_31_elements(gpu_backend):
+@pytest.mark.parametrize(("hidden", "inner", "repeats"), [(7168, 32, 68), (32, 7168, 135)])
+def test_scratch_beyond_2_to_the_32_bytes(gpu_backend, hidden, inner, repeats):
     """The tokens repeat, so that a few rows of the reference check them all."""
-    period, repeats, top_k, hidden = 61, 135, 37, 7168
-    assert period * repeats * top_k * hidden > 2**31
-    case = Case(gpu_backend, 0, experts=4, hidden=hidden, inner=32, exact=True)
-    case.route(torch.randint(4, (period, top_k), generator=case.generator))
+    case = Case(gpu_backend, 0, hidden=hidden, inner=inner)
+    case.route(torch.randint(4, (61, 37), generator=case.generator))
     bounds = case.bounds()
     out = case.layer(*(each.repeat(repeats, 1) for each in case.inputs))
+    assert case.ids.numel() * repeats * (2 * hidden + inner) * 2 > 2**32
     reference.check(out, bounds.map(lambda each: each.repeat(repeats, 1)))

@@ -271,7 +271,7 @@ def test_from_pretrained_follows_the_configuration(device, tmp_path, quantize, a
     case = Case(device, 9, quantize=quantize, **RAGGED, **activation)
     tensors = {f"model.layers.3.mlp.experts.{key}": each for key, each in case.layer.state_dict().items()}
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
-    quantization = quantization_config(quantize_activations=quantize, ignore=[])
+    quantization = quantization_config(quantize)
     (tmp_path / "config.json").write_text(json.dumps({**settings, "quantization_config": quantization}))
     for options in {}, {"experts": range(2, 4), "inner": range(32, 96)}, {"quantize_activations": False}:
         layer = SparseExperts.from_pretrained(tmp_path, 3, device=device, **options)

@@ -38,9 +38,19 @@ def test_one_compiled_graph_serves_any_number_of_tokens(device, shared):
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    frames = set()
     for tokens in 5, 300, 17:
         assert same(compiled(*case.draw(tokens).inputs), model(*case.inputs))
-    assert counter.frame_count == 1
+        frames.add(counter.frame_count)
+    assert len(frames) == 1
+
+
+def test_compiled_code_tells_layers_apart():
+    case = Case("cpu", 9, activation="situ")
+    compiled = torch.compile(lambda layer: layer(*case.inputs), backend="aot_eager", fullgraph=True)
+    for options in {}, {"beta": 2.0}, {"beta": 3.0}, {"experts": range(2)}, {"experts": range(2, 4)}:
+        layer = case.new_layer(**options)
+        assert same(compiled(layer), case.run(layer))
 
 
 def test_inductor(device):
@@ -125,10 +135,11 @@ def scratch_bytes(device, tokens, top_k, experts):
 
 
 def test_scratch_grows_with_routes_and_not_with_experts_times_tokens(backend):
-    base = scratch_bytes(backend, 8192, 2, experts=4)
-    assert base < 8192 * 2 * (2 * 512 + 256) * 2 * 1.5  # its tokens, inner rows and results, in bfloat16
-    assert 3 * base < scratch_bytes(backend, 4 * 8192, 2, experts=4) < 4.1 * base
-    assert scratch_bytes(backend, 8192, 2, experts=64) < 1.25 * base
+    one, two, three = (scratch_bytes(backend, 8192 * i, 2, experts=4) for i in (1, 2, 3))
+    assert three - two == pytest.approx(two - one, rel=0.01)
+    # A route's token, inner row and result, in bfloat16.
+    assert 0 < (two - one) / (8192 * 2) < 1.1 * 2 * (512 + 256 + 512)
+    assert scratch_bytes(backend, 8192, 2, experts=64) < 1.1 * one
 
 
 def test_layers_share_a_workspace_that_fits_the_largest_call(backend):

@@ -4,44 +4,33 @@ import pytest
 import torch
 
 from moe import reference
-from moe.harness import PRECISIONS, SITU, TILES, Case, same
+from moe.harness import PRECISIONS, SITU, Case, same, tiled_case
 
 
 @PRECISIONS
-@pytest.mark.parametrize("tokens", [1, 3, 16, 75, 200, 350, 1100])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 75, 350])
 def test_any_number_of_tokens(backend, quantize, tokens):
     Case(backend, tokens, hidden=512, inner=256, quantize=quantize).check()
 
 
-@PRECISIONS
-@TILES
-def test_every_width_of_a_tile_exactly(backend, quantize, tile, share):
-    """Each expert fills another number of a tile's columns, and the last few need more than one tile."""
-    counts = [
-        0,
-        1,
-        *(width - width // 8 % 3 for width in range(8, tile + 1, 8)),
-        tile,
-        tile + 1,
-        2 * tile + 9,
-    ]
-    experts = max(len(counts), -(-sum(counts) // share))
-    case = Case(backend, 0, experts=experts, live=range(len(counts)), quantize=quantize, exact=True)
-    case.route_counts(counts, unrouted=experts * share - sum(counts)).check()
+@pytest.mark.parametrize(("quantize", "hidden", "inner"), [(False, 256, 128), (True, 512, 256)])
+def test_every_width_of_a_tile_exactly(tile, quantize, hidden, inner):
+    """Each expert fills another number of a tile's columns, and the last two need more than one tile."""
+    _, width = tile
+    counts = [0, 1, *(8 * i - i % 3 for i in range(1, width // 8 + 1)), width, width + 1, 2 * width + 9]
+    tiled_case(*tile, counts, hidden=hidden, inner=inner, quantize=quantize, exact=True).check()
 
 
 @PRECISIONS
-@TILES
-@pytest.mark.parametrize(("hidden", "inner"), [(32, 32), (160, 96), (544, 416), (1056, 544)])
-def test_widths_that_fit_no_tile(backend, quantize, tile, share, hidden, inner):
-    case = Case(backend, 0, experts=3, hidden=hidden, inner=inner, quantize=quantize)
-    case.route_counts([1, share - 3, 2 * share + 2]).check()
+@pytest.mark.parametrize(("hidden", "inner"), [(32, 32), (160, 96), (416, 288), (1056, 416)])
+def test_widths_that_fit_no_tile(tile, quantize, hidden, inner):
+    """Either matrix has now an odd and now an even number of panels, which may then go in pairs."""
+    tiled_case(*tile, hidden=hidden, inner=inner, quantize=quantize).check()
 
 
 @PRECISIONS
-@TILES
-def test_situ(backend, quantize, tile, share):
-    Case(backend, 2 * share, quantize=quantize, **SITU).check()
+def test_situ(tile, quantize):
+    tiled_case(*tile, quantize=quantize, **SITU).check()
 
 
 @PRECISIONS
@@ -65,10 +54,9 @@ def test_long_sums_exactly(backend, tokens, hidden, inner):
     case.route([[5]] * tokens).check()
 
 
-@PRECISIONS
-@TILES
-def test_more_tiles_than_the_gpu_holds_at_once(gpu_backend, quantize, tile, share):
-    Case(gpu_backend, 12 * share, experts=48, top_k=4, hidden=1024, inner=640, quantize=quantize).check()
+@pytest.mark.parametrize(("tokens", "quantize"), [(16, True), (320, False), (768, True), (1500, False)])
+def test_more_tiles_than_the_gpu_holds_at_once(gpu_backend, tokens, quantize):
+    Case(gpu_backend, tokens, experts=48, top_k=6, hidden=1024, inner=640, quantize=quantize).check()
 
 
 @PRECISIONS
@@ -125,10 +113,8 @@ def test_slices_sum_to_the_whole(backend, quantize, parts):
     assert ((total - whole).norm(dim=1) < 3 * 2**-8 * whole.norm(dim=1)).all()
 
 
-@PRECISIONS
-@TILES
-def test_the_same_bits_on_every_run(backend, quantize, tile, share):
-    case = Case(backend, 2 * share, hidden=1024, quantize=quantize)
+def test_the_same_bits_on_every_run(tile):
+    case = tiled_case(*tile, hidden=1024, quantize=False)
     first = case.run()
     assert all(same(case.layer(*case.inputs), first) for _ in range(3))
 

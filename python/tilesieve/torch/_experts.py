@@ -32,7 +32,9 @@ def sparse_experts(layer: tuple[Any, ...], workspace: Workspace | None) -> Tenso
         # Compiled code may run in a CUDA graph's memory pool, where only its results may outlive it.
         out: Tensor = _forward_operator(*layer, None)
         return out
-    call: Callable[..., Tensor] = _forward_with_autograd if torch.is_grad_enabled() else _forward_below_autograd
+    call: Callable[..., Tensor] = (
+        _forward_with_autograd if torch.is_grad_enabled() else _forward_below_autograd
+    )
     return call(*layer, None if workspace is None else id(workspace))
 
 
