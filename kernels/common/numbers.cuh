@@ -60,6 +60,11 @@ TS_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+TS_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 TS_DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

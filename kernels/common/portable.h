@@ -49,4 +49,10 @@ TS_PORTABLE uint32_t low_bits(int count) {
 #endif
 }
 
+#ifdef __CUDACC__
+TS_DEVICE uint32_t shared_address(const void* object) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(object));
+}
+#endif
+
 }  // namespace tilesieve

@@ -3,6 +3,7 @@
 
 #include <cuda/ptx>
 
+#include "common/named_barrier.cuh"
 #include "common/warp.cuh"
 
 namespace tilesieve {
@@ -53,18 +54,9 @@ TS_DEVICE void await_at_least(const int* counter, int value, const char* name) {
       name, /*seconds=*/60);  // other blocks may rightly take a large part of a launch
 }
 
-// One of the block's sixteen hardware barriers; 0 belongs to __syncthreads.
-template <int kThreads>
-struct NamedBarrier {
-  int id;
-
-  TS_DEVICE void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
-  TS_DEVICE void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
-};
-
 // Where a block of the cluster keeps its twin of an object in shared memory.
 TS_DEVICE uint32_t address_in(uint32_t block, const void* object) {
-  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(object));
+  uint32_t address = shared_address(object);
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
   return address;
 }

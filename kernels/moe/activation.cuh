@@ -5,7 +5,10 @@
 
 namespace tilesieve::moe {
 
-TS_DEVICE float silu(float x) { return x / (1 + expf(-x)); }
+// x / (1 + exp(-x)). The quarters keep the reciprocal of the largest denominators from being flushed to zero.
+TS_DEVICE float silu(float x) {
+  return 0.25F * x * fast_reciprocal(fmaf(fast_exp2(-kLog2E * x), 0.25F, 0.25F));
+}
 
 TS_DEVICE float situ(float gate, float up, const Activation& activation) {
   const auto [_, beta, linear_beta] = activation;

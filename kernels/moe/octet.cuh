@@ -3,6 +3,7 @@
 
 #include "common/numbers.cuh"
 #include "moe/operands.h"
+#include "moe/token_layout.h"
 
 namespace tilesieve::moe {
 
@@ -48,6 +49,14 @@ TS_DEVICE Octet load_octet(const BFloat16Bits* first) {
 
 TS_DEVICE void store_octet(BFloat16Bits* first, const Octet& octet) {
   *reinterpret_cast<uint4*>(first) = octet.bits();
+}
+
+TS_DEVICE void store_octet(const TokenOperand& operand, int row, int column, const Octet& octet) {
+  constexpr uint32_t kLowHalves = 0x5410;
+  constexpr uint32_t kHighHalves = 0x7632;
+  const auto [a, b, c, d] = octet.bits();
+  reinterpret_cast<uint2&>(operand.quadruple(row, column, 0)) = {__byte_perm(a, b, kLowHalves), __byte_perm(c, d, kLowHalves)};
+  reinterpret_cast<uint2&>(operand.quadruple(row, column, 1)) = {__byte_perm(a, b, kHighHalves), __byte_perm(c, d, kHighHalves)};
 }
 
 TS_DEVICE Octet load_octet(const TokenMatrix& matrix, int64_t row, int column) {

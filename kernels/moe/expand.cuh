@@ -1,0 +1,37 @@
+// Turns the live rows of padded NVFP4 activations into a TokenOperand.
+#pragma once
+
+#include "common/overlap.cuh"
+#include "moe/params.h"
+#include "moe/quantize.cuh"
+
+namespace tilesieve::moe {
+
+__global__ void __launch_bounds__(kPassThreads) expand(const __grid_constant__ ExpandParams params) {
+  constexpr int kRowThreads = kStepColumns / kOctetColumns;
+  const PaddedCodes& in = params.codes;
+  await_previous_kernel();
+  admit_next_kernel();
+
+  const int items = *params.list.count * params.steps;
+  for (int item = blockIdx.x; item < items; item += gridDim.x) {
+    const int index = item / params.steps;
+    const auto [expert, first_row, rows, first_tile] = params.list.tiles[index];
+    const TokenTile tile = token_tile(rows, params.list.width, index - first_tile);
+    const int column = item % params.steps * kStepColumns + threadIdx.x % kRowThreads * kOctetColumns;
+    const unsigned char* __restrict__ codes = in.codes;
+    const unsigned char* __restrict__ scales = in.scales;
+#pragma unroll 4
+    for (int i = threadIdx.x / kRowThreads; i < tile.rows; i += kPassThreads / kRowThreads) {
+      const int row = tile.first + i;
+      Octet value = {};
+      if (column < in.columns) {
+        value = dequantized(*reinterpret_cast<const uint32_t*>(codes + in.code_index(expert, row, column)),
+                            scales[in.scale_index(expert, row, column / kBlockColumns)]);
+      }
+      store_octet(params.out, first_row + row, column, value);
+    }
+  }
+}
+
+}  // namespace tilesieve::moe

@@ -1,0 +1,235 @@
+// Lays out the scratch memory, and launches the kernels in a chain, each overlapping the one before.
+#include "moe/gpu.h"
+
+#include <algorithm>
+
+#include "moe/gpu_plan.h"
+#include "runtime/carver.h"
+#include "runtime/check.h"
+
+namespace tilesieve::moe::gpu {
+namespace {
+
+using runtime::Carver;
+
+class Chain {
+ public:
+  Chain(DLDevice device, Stream stream) : device_(runtime::device(device.device_id)), stream_(stream) {}
+
+  template <class Params>
+  void pass(const PassVariant& variant, int64_t blocks, const Params& params, int routed_experts = 0) const {
+    const runtime::Launch launch = {.grid = {static_cast<unsigned>(blocks)},
+                                    .threads = kPassThreads,
+                                    .shared_bytes = static_cast<unsigned>(2 * sizeof(int) * routed_experts),
+                                    .overlap_previous = true};
+    runtime::kernel_for(variant, device_).launch(launch, stream_, params);
+  }
+
+  template <class Params>
+  void rank(const PassVariant& variant, const Params& params) const {
+    const Ranking& ranking = params.ranking;
+    if (ranking.histograms != nullptr) pass(kCountRoutes, ranking.chunks, ranking, ranking.routes.experts);
+    pass(variant, ranking.chunks, params, ranking.routes.experts);
+  }
+
+  void product(const Tiling& tiling, ProductParams params) const {
+    params.admit_late = tune("TS_LATE", 0);
+    params.evict = tune("TS_EVICT", 0);
+    const ProductVariant variant = tiling.variant(params.weights);
+    const TileShape shape = variant.shape();
+    const runtime::Launch launch = {.grid = {static_cast<unsigned>(tiling.blocks(params.weights))},
+                                    .threads = variant.threads(),
+                                    .shared_bytes = static_cast<unsigned>(shape.shared_bytes()),
+                                    .cluster = static_cast<unsigned>(shape.cluster),
+                                    .overlap_previous = true};
+    runtime::kernel_for(variant, device_).launch(launch, stream_, params);
+  }
+
+  void combine(const Combination& combination, bool plan_is_ready) const {
+    const bool few = combination.top_k <= 2;
+    const int parts = ceil_div(combination.columns, (few ? 2 : 1) * kPassColumns);
+    pass(few ? kCombineFew : kCombineMany, int64_t{combination.tokens} * parts,
+         CombineParams{combination, parts, plan_is_ready});
+  }
+
+ private:
+  const runtime::Device& device_;
+  Stream stream_;
+};
+
+// Up to this many, it is quicker for each block to count all routes than to wait for another kernel.
+constexpr int kMostRoutesRecounted = 2048;
+
+Ranking carve_ranking(Carver& carver, const Routes& routes) {
+  constexpr int kMostChunks = 128;
+  const int chunk_routes = std::max(ceil_div(routes.count(), kMostChunks * kPassThreads), 1) * kPassThreads;
+  const int chunks = std::max(ceil_div(routes.count(), chunk_routes), 1);
+  const bool recounted = routes.count() <= kMostRoutesRecounted;
+  return {routes, routes.top_k, recounted ? nullptr : carver.take<int>(int64_t{chunks} * routes.experts), chunks, chunk_routes};
+}
+
+// What any grouped product needs.
+struct ProductScratch {
+  TileList list;
+  Joins joins;
+  TokenOperand tokens;
+
+  ProductScratch(Carver& carver, const Tiling& tiling, const PackedMatrix& weights)
+      : list{carver.take<int>(1), carver.take<ExpertRows>(tiling.most_tiles()), tiling.width()},
+        joins{carver.take<float>(int64_t{tiling.joining_blocks()} * 2 * kPanelRows * tiling.width()),
+              carver.take<int>(int64_t{tiling.joining_blocks()} * kPanelBands), tiling.joining_blocks()},
+        tokens{carver.take<TokenGroup>(int64_t{weights.steps} * tiling.most_groups()), tiling.most_groups()} {}
+};
+
+class LayerCall {
+ public:
+  LayerCall(const Layer& layer, void* workspace)
+      : layer_(layer),
+        tiling_(runtime::device(layer.device.device_id), load_of(layer), std::min(layer.gate_up.panels, layer.down.panels)),
+        carver_(workspace),
+        ranking_(carve_ranking(carver_, layer.routes)),
+        route_rows_(carver_.take<int>(layer.routes.count())),
+        scratch_(carver_, tiling_, layer.gate_up),
+        inner_{carver_.take<TokenGroup>(int64_t{layer.down.steps} * tiling_.most_groups()), tiling_.most_groups()},
+        rows_(carver_.take<BFloat16Bits>(int64_t{row_count()} * layer.hidden)) {}
+
+  std::size_t bytes() const { return carver_.bytes(); }
+
+  void gather(const Chain& chain) const {
+    const Routes& routes = layer_.routes;
+    const int parts = ceil_div(layer_.hidden, kPassColumns);
+    const int64_t blocks = int64_t{routes.tokens} * parts;
+    GatherParams params = {{ranking_, route_rows_, scratch_.list, scratch_.joins}, layer_.x, layer_.hidden, parts, layer_.input_scales, scratch_.tokens};
+    constexpr int kMostPlanningBlocks = 528;
+    if (ranking_.histograms == nullptr && routes.top_k <= kMostChoicesRoutedInGather && blocks <= kMostPlanningBlocks) {
+      params.plan.ranking.chunk_routes = routes.top_k;
+      chain.pass(kPlanAndGather, blocks, params, routes.experts);
+    } else {
+      chain.rank(kPlanRows, params.plan);
+      chain.pass(kGather, blocks, params);
+    }
+  }
+
+  void multiply(const Chain& chain) const {
+    using Kind = ProductOutput::Kind;
+    if (tune("TS_ONLY", 0) != 2)
+    chain.product(tiling_, {.product = tiling_.product(layer_.gate_up, scratch_.list),
+                            .weights = layer_.gate_up,
+                            .tokens = scratch_.tokens,
+                            .joins = scratch_.joins,
+                            .out = {.kind = layer_.inner_scales.data != nullptr ? Kind::kRoundedTokens : Kind::kTokens,
+                                    .columns = layer_.down.steps * kStepColumns,
+                                    .alphas = {layer_.gate_alphas, layer_.up_alphas},
+                                    .activation = layer_.activation,
+                                    .scales = layer_.inner_scales,
+                                    .tokens = inner_}});
+    if (tune("TS_ONLY", 0) != 1)
+    chain.product(tiling_, {.product = tiling_.product(layer_.down, scratch_.list),
+                            .weights = layer_.down,
+                            .tokens = inner_,
+                            .joins = scratch_.joins,
+                            .out = {.kind = Kind::kRows,
+                                    .columns = layer_.hidden,
+                                    .alphas = {layer_.down_alphas, layer_.down_alphas},
+                                    .rows = rows_},
+                            .plan_is_ready = true});
+  }
+
+  void combine(const Chain& chain, BFloat16Bits* out) const {
+    chain.combine({rows_, route_rows_, layer_.route_weights, out, row_count(), layer_.routes.tokens, layer_.routes.top_k, layer_.hidden}, /*plan_is_ready=*/true);
+  }
+
+ private:
+  static Load load_of(const Layer& layer) {
+    const Routes& routes = layer.routes;
+    return {routes.experts, routes.count(), routes.tokens, static_cast<double>(routes.count()) / layer.total_experts};
+  }
+
+  int row_count() const { return tiling_.most_groups() * kGroupRows; }
+
+  const Layer& layer_;
+  Tiling tiling_;
+  Carver carver_;
+  Ranking ranking_;
+  int* route_rows_;
+  ProductScratch scratch_;
+  TokenOperand inner_;
+  BFloat16Bits* rows_;
+};
+
+// Callers size the capacity for the worst case, or else for the busiest expert. This lies between the two.
+Tiling tiling_of(const PaddedProduct& product) {
+  const auto [counts, experts, capacity] = product.padding;
+  return {runtime::device(product.device.device_id), {experts, experts * capacity, capacity, capacity / 3.0}, product.weights.panels};
+}
+
+ProductOutput output_of(const PaddedProduct& product) {
+  ProductOutput out = {.kind = ProductOutput::Kind::kRows,
+                       .columns = product.rows,
+                       .alphas = {product.alphas, product.alphas},
+                       .rows = product.out,
+                       .capacity = product.padding.capacity};
+  if (const auto& gated = product.gated) {
+    out.kind = ProductOutput::Kind::kCodes;
+    out.columns = gated->out.columns;
+    out.activation = gated->activation;
+    out.scales = gated->scales;
+    out.codes = gated->out;
+  }
+  return out;
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Layer& layer) { return LayerCall(layer, nullptr).bytes(); }
+
+void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream stream, Extent extent) {
+  if (layer.routes.tokens == 0) return;
+  const Chain chain(layer.device, stream);
+  const LayerCall call(layer, workspace.data);
+  if (extent == Extent::kWholeLayer) call.gather(chain);
+  call.multiply(chain);
+  if (extent == Extent::kWholeLayer) call.combine(chain, out);
+}
+
+std::size_t workspace_bytes(const PaddedProduct& product) {
+  Carver carver;
+  const ProductScratch scratch(carver, tiling_of(product), product.weights);
+  return carver.bytes();
+}
+
+void multiply(const PaddedProduct& product, Workspace workspace, Stream stream) {
+  const Chain chain(product.device, stream);
+  const Tiling tiling = tiling_of(product);
+  Carver carver(workspace.data);
+  const auto [list, joins, tokens] = ProductScratch(carver, tiling, product.weights);
+  const ProductParams params = {.product = tiling.product(product.weights, list),
+                                .weights = product.weights,
+                                .tokens = tokens,
+                                .joins = joins,
+                                .out = output_of(product),
+                                .plan_is_ready = true};
+  constexpr int kExpandingBlocksPerSm = 8;
+  const int blocks = std::min(tiling.most_tiles() * product.weights.steps,
+                              kExpandingBlocksPerSm * runtime::device(product.device.device_id).sm_count);
+  chain.pass(kListTiles, 1, ListTilesParams{product.padding, list, joins}, product.padding.experts);
+  chain.pass(kExpand, blocks, ExpandParams{product.tokens, list, product.weights.steps, tokens});
+  chain.product(tiling, params);
+}
+
+std::size_t workspace_bytes(const Routes& routes) {
+  Carver carver;
+  carve_ranking(carver, routes);
+  return carver.bytes();
+}
+
+void route(DLDevice device, const Routes& routes, const PaddedPlan& plan, Workspace workspace, Stream stream) {
+  Carver carver(workspace.data);
+  Chain(device, stream).rank(kPlanPadded, PaddedPlanParams{carve_ranking(carver, routes), plan});
+}
+
+void combine(DLDevice device, const Combination& combination, Stream stream) {
+  Chain(device, stream).combine(combination, /*plan_is_ready=*/false);
+}
+
+}  // namespace tilesieve::moe::gpu
