@@ -94,7 +94,8 @@ class Case:
         self.device, self.exact, self.shape = device, exact, (experts, hidden, inner)
         self.options = {"quantize_activations": quantize, **activation}
         self.generator = torch.Generator().manual_seed(seed)
-        self.state = random_state(live or range(experts), hidden, inner, exact=exact, seed=seed)
+        self.live = live or range(experts)
+        self.state = random_state(self.live, hidden, inner, exact=exact, seed=seed)
         self.layer = self.new_layer()
         self.draw(tokens, top_k)
 
@@ -136,8 +137,13 @@ class Case:
         assert out.dtype == torch.bfloat16
         return out
 
-    def bounds(self, device=None):
-        inputs = (each.to(device or self.device) for each in self.inputs)
+    def bounds(self):
+        """Small cases go to the CPU: thousands of tiny launches crawl on a GPU that workers share."""
+        _, hidden, inner = self.shape
+        ids = self.ids.cpu()
+        ids = ids[torch.isin(ids, torch.tensor(self.live))]
+        values = len(ids.unique()) * hidden * inner + len(ids) * (hidden + inner)
+        inputs = (each.to(self.device if values > 2**21 else "cpu") for each in self.inputs)
         return reference.layer(self.state, *inputs, **self.options)
 
     def check(self):

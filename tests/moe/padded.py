@@ -125,12 +125,18 @@ class Product:
         """Live rows against float64; the others must be untouched."""
         codes, scales = quantize(self.x, self.gscale)
         tokens = reference.block_values(unpack(codes).unflatten(-1, (-1, 32)), scales)
-        for expert, count in enumerate(self.counts.tolist()):
-            rows = reference.Bounds(*[tokens[expert, :count]] * 2)
-            bounds = reference.product(rows, self.matrix[expert], self.alphas[expert].item())
-            reference.check(out[expert, :count], bounds)
-        padding = ~live(self.counts, self.cap)
-        assert_equal(out[padding], self.sentinels()[padding])
+        bounds = reference.Bounds(self.sentinels().double(), self.sentinels().double())
+        for expert, (count, alpha) in enumerate(zip(self.counts.tolist(), self.alphas.tolist(), strict=True)):
+            if count:
+                rows = reference.Bounds(*[tokens[expert, :count]] * 2)
+                low, high = reference.product(rows, self.matrix[expert], alpha)
+                bounds.low[expert, :count], bounds.high[expert, :count] = low, high
+        reference.check(out.flatten(0, 1), bounds.map(lambda each: each.flatten(0, 1)))
+
+
+def _poisoned(like, *shape):
+    """Unless compiled: Inductor would take half a minute to build a kernel for the filling."""
+    return like.new_empty(shape) if torch.compiler.is_compiling() else like.new_full(shape, torch.nan)
 
 
 class Layer:
@@ -165,9 +171,9 @@ class Layer:
             *self.w13, *tokens, self.alphas[0], counts, self.gscales[1], 2 * self.inner, self.hidden,
             **self.activation,
         )  # fmt: skip
-        rows = x.new_full((len(self.experts), cap, self.hidden), torch.nan)
+        rows = _poisoned(x, len(self.experts), cap, self.hidden)
         ops.group_mm(rows, *self.w2, *inner, self.alphas[1], counts, self.hidden, self.inner)
-        out = torch.full_like(x, torch.nan)
+        out = _poisoned(x, *x.shape)
         ops.moe_finalize(out, rows, route_dest, weights)
         return out
 

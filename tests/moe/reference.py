@@ -6,6 +6,7 @@ So every value here is a pair of bounds that each rounding is applied to. Mostly
 number, and then the library has to give exactly that.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -28,8 +29,14 @@ class Bounds(NamedTuple):
         return Bounds.around(map(monotonic, self))
 
 
+@functools.cache
+def _table_on(values, device):
+    return torch.tensor(values, dtype=torch.float64, device=device)
+
+
 def table(values, like):
-    return torch.tensor(values, dtype=torch.float64, device=like.device)
+    """Kept, since each copy to a GPU waits for it."""
+    return _table_on(tuple(values), like.device)
 
 
 def to_float32(x):

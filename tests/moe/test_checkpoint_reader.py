@@ -245,5 +245,5 @@ def test_a_git_lfs_pointer_is_recognised(tmp_path):
 
 def test_a_shard_that_lacks_what_the_index_promises(tmp_path):
     write_checkpoint(tmp_path, small_layer()[0], config_for(), by_expert)
-    (tmp_path / "expert-0.safetensors").replace(tmp_path / "expert-1.safetensors")
+    (tmp_path / "expert-1.safetensors").write_bytes((tmp_path / "expert-0.safetensors").read_bytes())
     assert_refused(tmp_path, f"{MODULE}.1.gate_proj", "expert-1.safetensors")

@@ -94,9 +94,7 @@ def test_the_layer_compiles_once_for_any_number_of_tokens(device):
     torch.compiler.reset()
     case = padded.shared_scale_case(device, 5)
     layer = padded.Layer(case)
-    compiled = torch.compile(
-        layer.__call__, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
-    )
+    compiled = torch.compile(layer.__call__, fullgraph=True)
     for tokens, stance in (5, "default"), (11, "fail_on_recompile"):
         case.draw(tokens)
         for tensor in case.inputs:
