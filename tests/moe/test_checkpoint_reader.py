@@ -222,6 +222,44 @@ def test_an_unknown_format_is_refused(tmp_path, path, value):
     )
 
 
+@pytest.mark.parametrize(
+    ("settings", "fault"),
+    [
+        ({"hidden_act": "gelu"}, "names the activation 'gelu'"),
+        ({"text_config": {"hidden_activation": "relu"}}, "names the activation 'relu'"),
+        ({"hidden_act": "silu", "swiglu_limit": 10.0}, "sets swiglu_limit"),
+        ({"swiglu_limits": [0, None, 7]}, "sets swiglu_limits"),
+        ({"hidden_act": "situ", "activation_situ_beta": "4"}, "activation_situ_beta is '4'"),
+    ],
+)
+def test_an_activation_that_the_layer_lacks_is_refused_unless_overruled(tmp_path, settings, fault):
+    assert_refused(
+        write_checkpoint(tmp_path, small_layer()[0], config_for() | settings), "config.json", fault
+    )
+    assert SparseExperts.from_pretrained(tmp_path, 3, activation="silu").activation == "silu"
+
+
+@pytest.mark.parametrize(
+    "settings", [{"hidden_act": "swish"}, {"swiglu_limits": [0, None]}, {"text_config": ""}]
+)
+def test_other_ways_to_say_plain_silu(tmp_path, settings):
+    write_checkpoint(tmp_path, small_layer()[0], config_for() | settings)
+    assert SparseExperts.from_pretrained(tmp_path, 3).activation == "silu"
+
+
+def test_experts_beyond_the_layers_are_refused_as_such(tmp_path):
+    write_checkpoint(tmp_path, small_layer()[0], config_for())
+    with pytest.raises(ValueError, match=r"experts is range\(2, 4\), but .* part of range\(0, 2\)"):
+        SparseExperts.from_pretrained(tmp_path, 3, experts=range(2, 4))
+
+
+def test_the_meta_device_takes_only_the_sizes(tmp_path):
+    write_checkpoint(tmp_path, small_layer()[0], config_for())
+    layer = SparseExperts.from_pretrained(tmp_path, 3, device="meta")
+    assert (layer.num_experts, layer.hidden_size, layer.inner_size) == (EXPERTS, HIDDEN, INNER)
+    assert all(buffer.is_meta for buffer in layer.buffers())
+
+
 def test_a_model_that_is_not_compressed(tmp_path):
     assert_refused(write_checkpoint(tmp_path, small_layer()[0], {}), "config.json", "tilesieve compress")
 

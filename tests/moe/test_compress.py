@@ -222,6 +222,7 @@ def test_unfit_models_are_refused(tmp_path, out, assert_refused):
     )
     assert_refused([write_model(model, tensors, {"num_local_experts": 4}), out], f"{MODULE}.3.", "missing")
     assert_refused([write_model(model, tensors, {"hidden_act": "gelu"}), out], "config.json", "gelu")
+    assert_refused([write_model(model, tensors, {"swiglu_limit": 7.0}), out], "config.json", "swiglu_limit")
     for config in (config_for(), {"text_config": {"quantization_config": {"quant_method": "fp8"}}}):
         assert_refused([write_model(model, tensors, config), out], "config.json", "already quantised")
 

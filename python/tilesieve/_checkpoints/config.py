@@ -1,6 +1,7 @@
 """What config.json says about the experts."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tilesieve._checkpoints.format import BLOCK
@@ -16,17 +17,40 @@ _NUMBERS = {
     "symmetric": True,
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_ACTIVATIONS = ("silu", "swish", "situ")
+_CLAMPS = ("swiglu_limit", "swiglu_limits")  # one for the model, or one for each layer
 
 
 def setting(config: Mapping[str, Any], *names: str) -> Any:
     """The first of these that is set, here or in a multimodal model's text_config; otherwise None."""
-    places = (config, config.get("text_config") or {})
+    places = [place for place in (config, config.get("text_config")) if isinstance(place, Mapping)]
     return next((place[name] for place in places for name in names if place.get(name) is not None), None)
 
 
 def expert_count(config: Mapping[str, Any]) -> int | None:
     count = setting(config, *_EXPERT_COUNTS)
     return count if isinstance(count, int) else None
+
+
+def activation(config: Mapping[str, Any], source: Path) -> str:
+    """Either "silu" or "situ". Refuses a model whose experts compute anything else."""
+    name = setting(config, "hidden_act", "hidden_activation")
+    if name is not None and name not in _ACTIVATIONS:
+        raise ValueError(f"{source} names the activation {name!r}, but experts can use {_ACTIVATIONS}")
+    for key in _CLAMPS:
+        limits = setting(config, key)
+        if any(limits if isinstance(limits, list) else [limits]):
+            raise ValueError(f"{source} sets {key}, but sparse experts do not clamp their activations")
+    return "situ" if name == "situ" else "silu"
+
+
+def situ_bound(config: Mapping[str, Any], name: str, source: Path) -> float | None:
+    """`name` is "beta" or "linear_beta"."""
+    key = f"activation_situ_{name}"
+    bound = setting(config, key)
+    if bound is None or (isinstance(bound, int | float) and bound > 0):
+        return bound
+    raise ValueError(f"{source}: {key} is {bound!r}, but must be a positive number or null")
 
 
 def quantization_config(quantize_activations: bool) -> dict[str, Any]:
@@ -52,7 +76,7 @@ def describes_sparse_experts(quantization: Mapping[str, Any]) -> bool:
     return _METHOD.items() <= quantization.items() and sizes == {BLOCK}
 
 
-def check_quantization(quantization: Any, source: str) -> None:
+def check_quantization(quantization: Any, source: Path) -> None:
     where = f"{source}: quantization_config"
     if quantization is None:
         raise ValueError(f"{where} is missing, so the experts are not compressed; see `tilesieve compress`")

@@ -77,11 +77,11 @@ def projection_from(
         return tensors[prefix + suffix].view(torch.uint8)[rows, start // width : stop // width].contiguous()
 
     if _is_dense(tensors, prefix):
-        values, mask = _drop_zero_pairs(part(DENSE), prefix + DENSE)
+        values, mask = drop_zero_pairs(part(DENSE), prefix + DENSE)
     else:
         values, mask = part(VALUES), part(MASK)
         _check_mask(mask, prefix + MASK)
-    scales = _checked_scales(part(SCALES), prefix + SCALES)
+    scales = checked_scales(part(SCALES), prefix + SCALES)
     global_scale = _global_scale(tensors, prefix + GLOBAL_SCALE).reshape(1)
     input_scale = _global_scale(tensors, prefix + INPUT_SCALE) if prefix + INPUT_SCALE in tensors else None
     return Projection(values, mask, scales, global_scale, input_scale)
@@ -117,7 +117,7 @@ def compress_matrix(weight: Tensor, name: str = "the matrix") -> Projection:
 
     codes = _nearest_codes(blocks.mul_(global_scale).div_(scales.float()[..., None])).flatten(1)
     codes |= ((weight < 0) & (codes != 0)).to(torch.uint8) << 3
-    values, mask = _drop_zero_pairs(codes[:, 0::2] | codes[:, 1::2] << 4, name)
+    values, mask = drop_zero_pairs(codes[:, 0::2] | codes[:, 1::2] << 4, name)
     return Projection(values, mask, scales, global_scale, global_scale.new_ones(()))
 
 
@@ -138,7 +138,7 @@ def _nearest_codes(magnitudes: Tensor) -> Tensor:
     return codes.to(torch.uint8)
 
 
-def _drop_zero_pairs(pairs: Tensor, name: str) -> tuple[Tensor, Tensor]:
+def drop_zero_pairs(pairs: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """The values and mask. A run with fewer than two pairs that are not zero also keeps its first zeros."""
     runs = pairs.reshape(len(pairs), -1, 4)
     a, b, c, d = (runs & 0x77).clamp_(max=1).unbind(-1)  # -0 is zero
@@ -175,7 +175,7 @@ def _check_mask(mask: Tensor, name: str) -> None:
         )
 
 
-def _checked_scales(scale_bytes: Tensor, name: str) -> Tensor:
+def checked_scales(scale_bytes: Tensor, name: str) -> Tensor:
     if (largest := int(scale_bytes.max())) >= 0x7F:
         fault = "NaN" if (scale_bytes & 0x7F == 0x7F).any() else f"a negative scale (the byte {largest:#04x})"
         raise ValueError(f"{name} holds {fault}, but scales must be from 0 to {_LARGEST_SCALE:g}")

@@ -23,9 +23,9 @@ class Checkpoint:
 
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
-        self.config = read_config(self.folder)
+        self.config, self.config_path = read_config(self.folder), self.folder / CONFIG
         quantization = config.setting(self.config, "quantization_config")
-        config.check_quantization(quantization, str(self.folder / CONFIG))
+        config.check_quantization(quantization, self.config_path)
         self.quantizes_activations = config.quantizes_activations(quantization)
         self.tensors = Shards(self.folder)
         self.expert_counts: dict[str, int] = {}  # by module
@@ -33,11 +33,13 @@ class Checkpoint:
             module, count = match["module"], int(match["expert"]) + 1
             self.expert_counts[module] = max(count, self.expert_counts.get(module, 0))
 
+    def expert_count(self, layer: int | str) -> int:
+        return max(self.expert_counts[self._module(layer)], config.expert_count(self.config) or 0)
+
     def layer_shape(self, layer: int | str, expert: int = 0) -> tuple[int, int, int]:
         """The number of experts, and the hidden and inner widths. Opens only the shard of `expert`."""
-        module = self._module(layer)
-        inner, hidden = shape_of(self.tensors, f"{module}.{expert}.gate_proj.")
-        return max(self.expert_counts[module], config.expert_count(self.config) or 0), hidden, inner
+        inner, hidden = shape_of(self.tensors, f"{self._module(layer)}.{expert}.gate_proj.")
+        return self.expert_count(layer), hidden, inner
 
     def read_expert(
         self, layer: int | str, expert: int, inner: range | None = None

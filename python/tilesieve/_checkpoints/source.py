@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilesieve._checkpoints.config import expert_count, setting
+from tilesieve._checkpoints.config import activation, expert_count, setting
 from tilesieve._checkpoints.files import CONFIG, Shards, read_config
 from tilesieve._checkpoints.format import BLOCK, PROJECTIONS
 
@@ -18,7 +18,6 @@ from tilesieve._checkpoints.format import BLOCK, PROJECTIONS
 _EXPERT_TENSOR = re.compile(r"(?P<module>.*\.experts)\.(?P<rest>(\d+\.|gate_up_proj|down_proj).*)")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_ACTIVATIONS = ("silu", "swish", "situ")
 
 
 class Matrix(NamedTuple):
@@ -76,11 +75,7 @@ class SourceModel:
     def _check_config(self, path: Path) -> None:
         if setting(self.config, "quantization_config", "compression_config"):
             raise ValueError(f"{path} says that the model is already quantised; start from the original one")
-        activation = setting(self.config, "hidden_act", "hidden_activation")
-        if activation is not None and activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"{path} names the activation {activation!r}, but experts can use {_ACTIVATIONS}"
-            )
+        activation(self.config, path)
 
     def _check_unquantized(self, name: str) -> None:
         if (dtype := self.tensors[name].dtype) not in _FLOATS:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tilesieve._checkpoints.config import setting
+from tilesieve._checkpoints import config
 from tilesieve._checkpoints.format import BLOCK
 from tilesieve._checkpoints.reader import Checkpoint
 from tilesieve.nn._portable_experts import PortableExperts
@@ -93,17 +93,18 @@ class SparseExperts(PortableExperts):
         checkpoint = Checkpoint(folder)
         if quantize_activations is None:
             quantize_activations = checkpoint.quantizes_activations
-        activation = activation or setting(checkpoint.config, "hidden_act") or "silu"
+        if activation is None:
+            activation = config.activation(checkpoint.config, checkpoint.config_path)
         if activation == "situ" and beta is None:
-            beta = setting(checkpoint.config, "activation_situ_beta")
+            beta = config.situ_bound(checkpoint.config, "beta", checkpoint.config_path)
         if activation == "situ" and linear_beta is None:
-            linear_beta = setting(checkpoint.config, "activation_situ_linear_beta")
+            linear_beta = config.situ_bound(checkpoint.config, "linear_beta", checkpoint.config_path)
 
-        first = experts[0] if isinstance(experts, range) and experts else 0
+        first = _owned("experts", experts, checkpoint.expert_count(layer), 1).start
         module = cls(
             *checkpoint.layer_shape(layer, first),
             quantize_activations=quantize_activations,
-            activation="silu" if activation == "swish" else activation,
+            activation=activation,
             beta=1.0 if beta is None else beta,
             linear_beta=linear_beta,
             experts=experts,
@@ -111,7 +112,7 @@ class SparseExperts(PortableExperts):
             workspace=workspace,
             device=device,
         )
-        for expert in module.experts:
+        for expert in () if module._global_scales.is_meta else module.experts:
             module._store(expert, checkpoint.read_expert(layer, expert, module.inner))
         return module
 

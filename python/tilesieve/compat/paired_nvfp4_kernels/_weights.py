@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilesieve._checkpoints.format import BLOCK, _checked_scales, _drop_zero_pairs
+from tilesieve._checkpoints.format import BLOCK, checked_scales, drop_zero_pairs
 from tilesieve._native import library
 from tilesieve.compat.paired_nvfp4_kernels._results import sizes
 from tilesieve.torch._library import library_for
@@ -35,12 +35,12 @@ def compress(w_packed: Tensor, w_blockscale: Tensor, k: int) -> tuple[Tensor, Te
     native = library_for(w_packed)
     scale_shape = torch.Size(native.moe_packed_shapes(experts, rows, k)[2])
     packed = a_comp, e_meta, sfa[: scale_shape.numel()].view(scale_shape)
-    scales = _checked_scales(w_blockscale.view(torch.uint8), "w_blockscale").view(torch.uint8)
+    scales = checked_scales(w_blockscale.view(torch.uint8), "w_blockscale").view(torch.uint8)
 
     step = max(1, _BATCH_BYTES // w_packed[0].numel())
     for first in range(0, experts, step):
         batch = slice(first, min(first + step, experts))
-        sparse = _drop_zero_pairs(w_packed[batch].flatten(0, 1), f"w_packed[{batch.start}:{batch.stop}]")
+        sparse = drop_zero_pairs(w_packed[batch].flatten(0, 1), f"w_packed[{batch.start}:{batch.stop}]")
         values, mask = (part.unflatten(0, (-1, rows)) for part in sparse)
         native.moe_pack(values, mask, scales[batch], *(plane[batch] for plane in packed))
     return a_comp, e_meta, sfa
