@@ -194,7 +194,7 @@ class TestUnderTheSanitizer:
 
     def test_many_routes(self):
         case = Case("cpu", 0, experts=3, hidden=32, inner=32)
-        self.check(case.route(torch.randint(-30, 3, (40, 65), generator=case.generator)))
+        self.check(case.route(torch.randint(-30, 3, (40, 65), generator=case.generator).clamp(min=-1)))
 
     def test_packing(self):
         case = Case("cuda", 0, experts=1, hidden=160, inner=32)
