@@ -174,6 +174,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
   if (current != function->context) return CUDA_ERROR_INVALID_HANDLE;
+  if (config->gridDimX == 0 || config->gridDimY == 0 || config->gridDimZ == 0)
+    return CUDA_ERROR_INVALID_VALUE;
   if (config->sharedMemBytes > function->max_dynamic_shared_bytes || config->blockDimX > 1024 ||
       config->gridDimX >= 1U << 31 || config->gridDimY > 65535 || config->gridDimZ > 65535) {
     return CUDA_ERROR_INVALID_VALUE;
