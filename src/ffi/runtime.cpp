@@ -24,7 +24,8 @@ using tvm::ffi::String;
 // Each family lists its kernels here.
 std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
   return {attention::kernel_specs(compute_capability), masks::kernel_specs(compute_capability),
-          moe::kernel_specs(compute_capability), moe::packing::kernel_specs(compute_capability), moe::padded::kernel_specs(compute_capability)};
+          moe::kernel_specs(compute_capability), moe::packing::kernel_specs(compute_capability),
+          moe::padded::kernel_specs(compute_capability)};
 }
 
 // Each as (name, source, entry).

@@ -6,6 +6,7 @@
 namespace tilesieve::moe::fixtures {
 namespace {
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): how GoogleTest gives a fixture parameters
 class MoeLaunch : public FakeGpu, public testing::WithParamInterface<int> {
  protected:
   DLDevice gpu = {kDLCUDA, GetParam()};

@@ -48,7 +48,7 @@ TEST(MoeNumbers, EveryScaleSurvivesPackingAndEveryProductIsExactInBfloat16) {
       const uint32_t pair = scale_pair(matrix.planes().scales->words[5][3][block / 2], block);
       const float scale = from_bf16(pair >> 16 * side);
       ASSERT_EQ(scale, byte == 0 ? 0x1p97 : scale_value(byte) * 0x1p119) << byte;
-      for (uint32_t code = 0; code < (byte == 0 ? 1 : 16); ++code) {
+      for (uint32_t code = 0; code < (byte == 0 ? 1U : 16U); ++code) {
         const float product = cpu::nearest_bf16(from_bf16(code_field(word_with(code, 0, 0), 0)) * scale);
         ASSERT_EQ(product * kWeightShortfall, code_value(code) * scale_value(byte)) << code << " " << byte;
       }

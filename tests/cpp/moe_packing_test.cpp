@@ -120,7 +120,7 @@ TEST(MoePacking, RefusesEveryBadMaskAndScaleBeforeWriting) {
     }
     if (byte > kLargestScale) {
       matrix.mask = good.mask;
-      matrix.scales.values[2 * 2] = byte;
+      matrix.scales.values[4] = byte;
       EXPECT_THAT(pack, throws<InvalidArgument>("scales[0, 2, 0] is 0x", "neither NaN nor negative"));
     }
     EXPECT_EQ(std::ranges::min(matrix.packed_codes.values), 0xff);

@@ -48,14 +48,14 @@ def _compress_layer(
     source: SourceModel,
     layer: Layer,
     writer: FolderWriter,
-    progress: "tqdm[None]",
+    progress: tqdm,
     quantize_activations: bool,
     device: torch.device,
 ) -> torch.Tensor:
     """Returns the squared norms of the errors and of the weights, a column for each projection."""
     squares = torch.zeros(2, len(PROJECTIONS), dtype=torch.float64, device=device)
     for expert, matrices in enumerate(layer.experts):
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for column, matrix in enumerate(matrices):
             weight = matrix.view(source.tensors).to(device)
             projection = compress_matrix(weight, str(matrix))

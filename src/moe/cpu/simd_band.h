@@ -96,7 +96,7 @@ class SimdBand {
   TS_SIMD_TARGET static Words code_values(Words codes, int field) {
     Words tiny;
     for (int lane = 0; lane < kLanes; ++lane) tiny[lane] = code_field(codes[lane], field);
-    const Halves halves = __builtin_bit_cast(Halves, tiny);
+    const auto halves = __builtin_bit_cast(Halves, tiny);
     const Halves size = halves & 0x01c0;
     const Halves offset = (size < 0x80 ? size : 0x80) * 251;
     return __builtin_bit_cast(Words, halves + (offset < 126 << 7 ? offset : 126 << 7));
@@ -112,9 +112,11 @@ class SimdBand {
       const Words values = code_values(codes, side + 2 * odd);
       const Floats a = low_halves(values) * scale;
       const Floats b = high_halves(values) * scale;
+      const Floats b_in_pair_1 = second == unit * 4 ? b : 0;
+      const Floats b_in_pair_2 = second == unit * 8 ? b : 0;
       weights.columns[odd] = first == 0 ? a : 0;
-      weights.columns[2 + odd] = first == unit ? a : (second == unit * 4 ? b : 0);
-      weights.columns[4 + odd] = first == unit * 2 ? a : (second == unit * 8 ? b : 0);
+      weights.columns[2 + odd] = first == unit ? a : b_in_pair_1;
+      weights.columns[4 + odd] = first == unit * 2 ? a : b_in_pair_2;
       weights.columns[6 + odd] = second == unit * 12 ? b : 0;
     }
     return weights;

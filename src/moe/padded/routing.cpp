@@ -77,8 +77,11 @@ void combine(const Call& call, const Tensor& out, const Tensor& fused, const Ten
       .columns = columns};
   call.check_values("route_dest", route_dest, kNoRow, rows - 1);
   if (tokens == 0) return;
-  if (on_cpu(call.device)) return cpu::combine(combination);
-  gpu::combine(call.device, combination, call.stream);
+  if (on_cpu(call.device)) {
+    cpu::combine(combination);
+  } else {
+    gpu::combine(call.device, combination, call.stream);
+  }
 }
 
 }  // namespace tilesieve::moe::padded

@@ -24,7 +24,7 @@ E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 def _split(x: Tensor, size: int) -> Tensor:
     if x.shape[-1] % size != 0:
         raise ValueError(f"the last axis has {x.shape[-1]} entries, but must have a multiple of {size}")
-    return x.unflatten(-1, (x.shape[-1] // size, size))
+    return torch.unflatten(x, -1, (x.shape[-1] // size, size))
 
 
 def _pairs(w: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import CompressedTensorsConfig, PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantizer
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.logging import tqdm
 
 from tilesieve._checkpoints import config
