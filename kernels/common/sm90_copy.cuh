@@ -53,8 +53,23 @@ TS_DEVICE void load_bytes(T& destination, const void* source, Barrier& arrived) 
   cp_async_bulk(space_cluster, space_global, &destination, source, uint32_t{sizeof(T)}, arrived.address());
 }
 
+template <class T>
+TS_DEVICE void load_bytes(T& destination, const void* source, Barrier& arrived, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], "
+      "%4;" ::"r"(shared_address(&destination)),
+      "l"(source), "n"(int{sizeof(T)}), "r"(shared_address(&arrived)), "l"(static_cast<uint64_t>(reuse))
+      : "memory");
+}
+
 TS_DEVICE void prefetch_bytes_to_l2(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+TS_DEVICE void prefetch_bytes_to_l2(const void* source, uint32_t bytes, Reuse reuse) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
+               "l"(static_cast<uint64_t>(reuse)));
 }
 
 // The line's 128 bytes become undefined.

@@ -16,8 +16,7 @@ TS_DEVICE float situ(float gate, float up, const Activation& activation) {
   return bounded_gate * (linear_beta > 0 ? linear_beta * tanhf(up * (1 / linear_beta)) : up);
 }
 
-TS_DEVICE Octet activated(const Octet& gate, const Octet& up, const Activation& activation) {
-  if (!activation.situ) return gate.map(silu) * up;
+TS_DEVICE Octet situ(const Octet& gate, const Octet& up, const Activation& activation) {
   Octet result;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -25,6 +24,24 @@ TS_DEVICE Octet activated(const Octet& gate, const Octet& up, const Activation& 
                                             situ(gate.pair(i).y, up.pair(i).y, activation));
   }
   return result;
+}
+
+// Replaces the gates. One branch serves all the octets, so that their instructions can overlap.
+template <int kOctets>
+TS_DEVICE void activate(Octet (&gates)[kOctets], const Octet (&ups)[kOctets], const Activation& activation) {
+  if (!activation.situ) {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) gates[i] = gates[i].map(silu) * ups[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) gates[i] = situ(gates[i], ups[i], activation);
+  }
+}
+
+TS_DEVICE Octet activated(const Octet& gate, const Octet& up, const Activation& activation) {
+  Octet values[] = {gate};
+  activate(values, {up}, activation);
+  return values[0];
 }
 
 }  // namespace tilesieve::moe

@@ -20,8 +20,10 @@ TS_DEVICE float route_weight(const RouteWeights& weights, int token, int choice)
 template <int kChoices, int kOctets>
 __global__ void __launch_bounds__(kPassThreads) combine(const __grid_constant__ CombineParams params) {
   const auto& [rows, route_rows, weights, out, row_count, tokens, top_k, columns] = params.combination;
-  const int token = blockIdx.x / params.parts;
-  const int first_column = blockIdx.x % params.parts * kOctets * kPassColumns + threadIdx.x * kOctetColumns;
+  const int block = blockIdx.x;
+  const int token = block / params.parts;
+  const int span = blockDim.x * kOctetColumns;
+  const int first_column = block % params.parts * kOctets * span + threadIdx.x * kOctetColumns;
   if (!params.plan_is_ready) await_previous_kernel();
 
   float2 sums[kOctets][4] = {};
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(kPassThreads) combine(const __grid_constant__ 
       factors[i] = live ? weight : 0;
 #pragma unroll
       for (int j = 0; j < kOctets; ++j) {
-        const int column = first_column + j * kPassColumns;
+        const int column = first_column + j * span;
         if (live && column < columns) terms[i][j] = load_octet(rows + int64_t{row} * columns + column);
       }
     }
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(kPassThreads) combine(const __grid_constant__ 
     Octet result;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) result.pairs[pair] = __float22bfloat162_rn(sums[j][pair]);
-    const int column = first_column + j * kPassColumns;
+    const int column = first_column + j * span;
     if (column < columns) store_octet(out + int64_t{token} * columns + column, result);
   }
 }

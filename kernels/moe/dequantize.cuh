@@ -19,6 +19,7 @@ struct alignas(1024) Stage {
 // The survivors among one block's 32 columns, for a warp's 16 rows.
 struct SparseFragment {
   uint32_t pairs[4];
+  uint32_t metadata;  // of two blocks: the instruction's selector is block % 2
 };
 
 // Where in each plane a lane finds its share of a strip, in bytes. Kept in registers, however short they are:
@@ -41,6 +42,8 @@ struct LanePlace {
 // One lane's share of the strip that is some bands below its place.
 class PackedStrip {
  public:
+  PackedStrip() = default;
+
   template <int kWidth>
   TS_DEVICE PackedStrip(const Stage<kWidth>& stage, const LanePlace& place, int bands) {
     const auto load = [&]<class Words>(Words& words, const auto& plane, uint32_t offset) {
@@ -56,7 +59,7 @@ class PackedStrip {
   TS_DEVICE SparseFragment fragment(int block) const {
     const uint32_t scale_bits = scale_pair(scales_[block / 2], block);
     const auto scales = reinterpret_cast<const __nv_bfloat162&>(scale_bits);
-    SparseFragment fragment;
+    SparseFragment fragment = {.metadata = positions_[block / 2]};
 #pragma unroll
     for (int field = 0; field < 4; ++field) {
       const uint32_t code_bits = code_field(codes_[block], field);
@@ -66,9 +69,6 @@ class PackedStrip {
     }
     return fragment;
   }
-
-  // The instruction's selector is block % 2.
-  TS_DEVICE uint32_t metadata(int block) const { return positions_[block / 2]; }
 
  private:
   alignas(16) uint32_t codes_[kStepBlocks];

@@ -8,7 +8,7 @@
 namespace tilesieve::moe {
 
 __global__ void __launch_bounds__(kPassThreads) expand(const __grid_constant__ ExpandParams params) {
-  constexpr int kRowThreads = kStepColumns / kOctetColumns;
+  constexpr int kRowThreads = kStepColumns / kChunkSpan;
   const PaddedCodes& in = params.codes;
   await_previous_kernel();
   admit_next_kernel();
@@ -18,18 +18,21 @@ __global__ void __launch_bounds__(kPassThreads) expand(const __grid_constant__ E
     const int index = item / params.steps;
     const auto [expert, first_row, rows, first_tile] = params.list.tiles[index];
     const TokenTile tile = token_tile(rows, params.list.width, index - first_tile);
-    const int column = item % params.steps * kStepColumns + threadIdx.x % kRowThreads * kOctetColumns;
+    const int column = item % params.steps * kStepColumns + threadIdx.x % kRowThreads * kChunkSpan;
     const unsigned char* __restrict__ codes = in.codes;
     const unsigned char* __restrict__ scales = in.scales;
 #pragma unroll 4
     for (int i = threadIdx.x / kRowThreads; i < tile.rows; i += kPassThreads / kRowThreads) {
       const int row = tile.first + i;
-      Octet value = {};
+      Octet low = {};
+      Octet high = {};
       if (column < in.columns) {
-        value = dequantized(*reinterpret_cast<const uint32_t*>(codes + in.code_index(expert, row, column)),
-                            scales[in.scale_index(expert, row, column / kBlockColumns)]);
+        const auto* words = reinterpret_cast<const uint32_t*>(codes + in.code_index(expert, row, column));
+        const unsigned char scale = scales[in.scale_index(expert, row, column / kBlockColumns)];
+        low = dequantized(words[0], scale);
+        high = dequantized(words[1], scale);
       }
-      store_octet(params.out, first_row + row, column, value);
+      store_chunks(params.out, first_row + row, column, low, high);
     }
   }
 }

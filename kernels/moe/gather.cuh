@@ -3,60 +3,82 @@
 #pragma once
 
 #include "common/overlap.cuh"
+#include "moe/prefetch.cuh"
 #include "moe/quantize.cuh"
 #include "moe/router.cuh"
 
 namespace tilesieve::moe {
+
+// The block takes the head of an equal share of all routes' weights, much as a product's block will.
+TS_DEVICE void prefetch_weights(const Lookahead& lookahead, const Ranking& ranking, uint32_t block) {
+  const PackedMatrix& weights = lookahead.weights;
+  const uint32_t expert_steps = weights.panels * weights.steps;
+  const uint32_t share = ceil_div<uint32_t>(ranking.routes.count() * expert_steps, lookahead.blocks);
+  const uint32_t step = block * share + threadIdx.x;
+  const int route = step / expert_steps;
+  const bool wanted =
+      threadIdx.x < lesser<uint32_t>(share, lookahead.steps) && route < ranking.routes.count();
+  await_previous_kernel();
+  admit_next_kernel();
+  const int expert = wanted ? ranking.routes.expert(route / ranking.top_k, route % ranking.top_k) : -1;
+  if (expert >= 0) prefetch_steps(weights, weights.index(expert, 0, step % expert_steps), 1);
+}
 
 // With kPlans, each block first ranks its own token's routes. For a few tokens that beats another kernel.
 template <bool kPlans>
 __global__ void __launch_bounds__(kPassThreads) gather(const __grid_constant__ GatherParams params) {
   const Ranking& ranking = params.plan.ranking;
   const Routes& routes = ranking.routes;
-  const int token = blockIdx.x / params.parts;
-  const int column = blockIdx.x % params.parts * kPassColumns + threadIdx.x * kOctetColumns;
+  const int block = blockIdx.x;
+  const int token = block / params.parts;
+  const int column = block % params.parts * params.span + threadIdx.x * kOctetColumns;
+  constexpr int kRoutesAtOnce = 4;
   const bool quantizes = params.scales.data != nullptr;
-  const auto scale_of = [&](int choice) {
-    return quantizes && choice < routes.top_k ? params.scales[greater(routes.expert(token, choice), 0)] : 0;
-  };
+  const bool in_a_step = column < ceil_div(params.columns, kStepColumns) * kStepColumns;
+  const bool has_columns = threadIdx.x * kOctetColumns < params.span;
 
+  if (kPlans && token >= routes.tokens) {
+    return prefetch_weights(params.lookahead, ranking, block - routes.tokens * params.parts);
+  }
+  const Router router(kPlans ? routes.experts : 0);
   await_previous_kernel();
   admit_next_kernel();
-  const Octet octet = column < params.columns ? load_octet(params.x, token, column) : Octet{};
-  float lane_scale = scale_of(lane_index());
+  const Octet octet = has_columns && column < params.columns ? load_octet(params.x, token, column) : Octet{};
 
-  const int* rows = params.plan.route_rows + token * routes.top_k;
-  if constexpr (kPlans) {
-    __shared__ int own_rows[kMostChoicesRoutedInGather];
-    const Router router(routes.experts);
-    router.count_all(ranking, token);
-    router.lay_out(params.plan.list, params.plan.joins);
-    router.rank(ranking, token, [&](int route, int expert, int row) {
-      own_rows[threadIdx.x] = expert < 0 ? kNoRow : row;
-      if (column < kPassColumns) params.plan.route_rows[route] = own_rows[threadIdx.x];
-    });
-    __syncthreads();
-    rows = own_rows;
-  }
-
-  const float peak = block_peak(octet);
-  const bool in_a_step = column < ceil_div(params.columns, kStepColumns) * kStepColumns;
-  Octet value = octet;
-  float value_scale = __int_as_float(-1);  // NaN equals no scale
-  for (int first = 0; first < routes.top_k; first += kWarpSize) {
+  // Each lane looks up one of the token's routes.
+  for (int first = 0; first == 0 || first < routes.top_k; first += kWarpSize) {
     const int choices = lesser(routes.top_k - first, kWarpSize);
-    const int lane_row = lane_index() < choices ? rows[first + lane_index()] : kNoRow;
-    if (first > 0) lane_scale = scale_of(first + lane_index());
-    for (int choice = 0; choice < choices; ++choice) {
-      const int row = __shfl_sync(kAllLanes, lane_row, choice);
-      const float scale = __shfl_sync(kAllLanes, lane_scale, choice);
-      if (row == kNoRow) continue;
-      if (quantizes && scale != value_scale) {
-        value = BlockQuantizer(peak, scale).rounded(octet);
-        value_scale = scale;
-      }
-      if (in_a_step) store_octet(params.out, row, column, value);
+    const bool has_route = lane_index() < choices;
+    const int expert = has_route ? routes.expert(token, first + lane_index()) : -1;
+    int* planned_row = params.plan.route_rows + (token * routes.top_k + first + lane_index());
+    if constexpr (kPlans) router.count(ranking, 0, routes.count(), token * routes.top_k);
+    const float lane_scale = quantizes && expert >= 0 ? params.scales[expert] : 0;
+    int lane_row = kNoRow;
+    if constexpr (kPlans) {
+      router.lay_out(params.plan.list, params.plan.joins);
+      lane_row = router.row_in_warp(expert);
+      if (has_route && column < kWarpSize * kOctetColumns) *planned_row = lane_row;
+    } else if (has_route) {
+      lane_row = *planned_row;
     }
+
+    // One round for each distinct scale.
+    for (uint32_t left = __ballot_sync(kAllLanes, has_columns && lane_row != kNoRow); left != 0;) {
+      const uint32_t scale_bits = __shfl_sync(kAllLanes, __float_as_uint(lane_scale), __ffs(left) - 1);
+      const uint32_t alike = left & __ballot_sync(kAllLanes, __float_as_uint(lane_scale) == scale_bits);
+      left &= ~alike;
+      const Octet chunk = exchanged(
+          quantizes ? BlockQuantizer(block_peak(octet), __uint_as_float(scale_bits)).rounded(octet) : octet);
+      for (int base = 0; base < choices; base += kRoutesAtOnce) {
+#pragma unroll
+        for (int choice = base; choice < base + kRoutesAtOnce; ++choice) {
+          TokenChunk* home =
+              params.out.chunk(__shfl_sync(kAllLanes, lane_row, choice), column, lane_index() % 2);
+          if (in_a_step && (alike >> choice & 1) != 0) store_octet(home, chunk);
+        }
+      }
+    }
+    if constexpr (kPlans) break;  // kMostChoicesRoutedInGather
   }
 }
 

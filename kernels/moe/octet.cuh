@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/numbers.cuh"
+#include "common/warp.cuh"
 #include "moe/operands.h"
 #include "moe/token_layout.h"
 
@@ -47,16 +48,35 @@ TS_DEVICE Octet load_octet(const BFloat16Bits* first) {
   return Octet::from_bits(*reinterpret_cast<const uint4*>(first));
 }
 
-TS_DEVICE void store_octet(BFloat16Bits* first, const Octet& octet) {
-  *reinterpret_cast<uint4*>(first) = octet.bits();
+// A plain assignment is sometimes compiled into four stores.
+TS_DEVICE void store_octet(void* first, const Octet& octet) {
+  const auto [a, b, c, d] = octet.bits();
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(first), "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
 }
 
-TS_DEVICE void store_octet(const TokenOperand& operand, int row, int column, const Octet& octet) {
-  constexpr uint32_t kLowHalves = 0x5410;
-  constexpr uint32_t kHighHalves = 0x7632;
-  const auto [a, b, c, d] = octet.bits();
-  reinterpret_cast<uint2&>(operand.quadruple(row, column, 0)) = {__byte_perm(a, b, kLowHalves), __byte_perm(c, d, kLowHalves)};
-  reinterpret_cast<uint2&>(operand.quadruple(row, column, 1)) = {__byte_perm(a, b, kHighHalves), __byte_perm(c, d, kHighHalves)};
+// The even or the odd ones of sixteen values.
+TS_DEVICE Octet alternate_values(const Octet& low, const Octet& high, uint32_t parity) {
+  const uint32_t halves = parity == 0 ? 0x5410 : 0x7632;
+  const auto [a, b, c, d] = low.bits();
+  const auto [e, f, g, h] = high.bits();
+  return Octet::from_bits({__byte_perm(a, b, halves), __byte_perm(c, d, halves), __byte_perm(e, f, halves),
+                           __byte_perm(g, h, halves)});
+}
+
+TS_DEVICE void store_chunks(const TokenOperand& operand, int row, int column, const Octet& low,
+                            const Octet& high) {
+  store_octet(operand.chunk(row, column, 0), alternate_values(low, high, 0));
+  store_octet(operand.chunk(row, column, 1), alternate_values(low, high, 1));
+}
+
+// What an octet's lane stores in a TokenOperand: of two neighbouring lanes, one has the even values of both
+// and the other the odd ones. A warp then writes whole lines. The whole warp must call it.
+TS_DEVICE Octet exchanged(const Octet& own) {
+  const auto across = [](uint32_t word) { return __shfl_xor_sync(kAllLanes, word, 1); };
+  const auto [a, b, c, d] = own.bits();
+  const Octet other = Octet::from_bits({across(a), across(b), across(c), across(d)});
+  return lane_index() % 2 == 0 ? alternate_values(own, other, 0) : alternate_values(other, own, 1);
 }
 
 TS_DEVICE Octet load_octet(const TokenMatrix& matrix, int64_t row, int column) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/divisor.h"
+#include "common/tensor_map.h"
 #include "moe/operands.h"
 #include "moe/schedule.h"
 
@@ -9,6 +10,7 @@ namespace tilesieve::moe {
 
 inline constexpr int kPassThreads = 256;  // in a block of any kernel but the products
 inline constexpr int kPassColumns = kPassThreads * kOctetColumns;
+inline constexpr int kBandThreads = 32 * kBandStrips;
 
 // Block b ranks the routes of chunk b.
 struct Ranking {
@@ -19,9 +21,9 @@ struct Ranking {
   int chunk_routes;
 };
 
-// Where blocks that split an item meet. A block has two slots: for an item's head, and for any other part.
+// Where blocks that split an item meet.
 struct Joins {
-  float* partial_sums;  // [blocks][2][kPanelRows * width]
+  float* partial_sums;  // [blocks][kPanelRows * width]
   int* arrivals;        // [blocks][kPanelBands], zero between kernels
   int blocks;
 };
@@ -46,13 +48,22 @@ struct ListTilesParams {
 
 inline constexpr int kMostChoicesRoutedInGather = 32;
 
+// Memory would idle while a few tokens are routed, so extra blocks bring the first weights into L2.
+struct Lookahead {
+  PackedMatrix weights;
+  int blocks;
+  int steps;  // for each of them
+};
+
 struct GatherParams {
   PlanParams plan;
   TokenMatrix x;
   int columns;
+  int span;              // columns for each block
   Divisor parts;         // blocks for each token
   ExpertNumbers scales;  // null data: tokens are copied as they are
   TokenOperand out;
+  Lookahead lookahead;
 };
 
 struct ExpandParams {
@@ -76,8 +87,9 @@ struct ProductOutput {
     kCodes,          // activated and quantised, in the padded layout
   };
 
+  TensorMap row_groups;  // `rows` for Hopper's copy engine, in boxes of a band by a group
   Kind kind;
-  int columns;  // those beyond are padding
+  int columns;              // those beyond are padding
   ExpertNumbers alphas[2];  // for the two sides of a twin
 
   BFloat16Bits* rows;
@@ -89,31 +101,42 @@ struct ProductOutput {
   PaddedCodes codes;
 };
 
+// Memory would idle between two products, so each block of the first brings into L2 what its successor will
+// start with.
+struct NextProduct {
+  Product product;
+  PackedMatrix weights;
+  int steps;  // at most; 0 if no product follows
+};
+
 struct ProductParams {
   Product product;
   PackedMatrix weights;
   TokenOperand tokens;
   Joins joins;
   ProductOutput out;
+  NextProduct next;
   bool plan_is_ready;  // so weights may be fetched while the kernel ahead still runs
-  bool admit_late;
-  bool evict;
 };
 
 // A product kernel's pipeline.
 struct TileShape {
-  int width;   // the most tokens
-  int stages;  // steps in shared memory
-  int bands;   // for each warpgroup
-  int resident;  // blocks that fit on an SM
-  int cluster;   // blocks that share their tokens
-  int batch;     // instructions in a wgmma group
-  int pending;
+  bool hopper;   // else warp-level
+  int width;     // the most tokens
+  int stages;    // steps in shared memory
+  int bands;     // for each warpgroup
+  int resident;  // blocks on an SM
 
   TS_PORTABLE constexpr int warpgroups() const { return kPanelBands / bands; }
 
-  // Those that are wider have work enough for every block, and no registers to spare.
-  TS_PORTABLE constexpr bool can_split_steps() const { return width <= 64; }
+  // On Hopper two more warps fetch. They come as a whole warpgroup where the others need its registers.
+  TS_PORTABLE constexpr bool lends_registers() const { return hopper && bands > 1; }
+  TS_PORTABLE constexpr int threads() const {
+    return warpgroups() * kBandThreads + (lends_registers() ? kBandThreads : hopper ? kBandThreads / 2 : 0);
+  }
+
+  // The copy engine writes the rows of wide tiles. For a few rows it would take longer to start.
+  TS_PORTABLE constexpr bool sends_rows() const { return hopper && width > 64; }
 
   TS_PORTABLE constexpr int shared_bytes() const {
     constexpr int kForBarriersAndWorks = 1024;

@@ -1,4 +1,4 @@
-// NVFP4 activations. Four neighbouring lanes hold a block of 32 values, an octet each.
+// NVFP4 activations. Neighbouring lanes hold a block of 32 values, in equal numbers of octets.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -11,10 +11,15 @@ namespace tilesieve::moe {
 inline constexpr float kLargestCode = 6;
 
 // The largest magnitude in the block, NaN apart. The whole warp must call it.
-TS_DEVICE float block_peak(const Octet& octet) {
-  const auto& [a, b, c, d] = octet.pairs;
-  const __nv_bfloat162 peak = __hmax2(__hmax2(__habs2(a), __habs2(b)), __hmax2(__habs2(c), __habs2(d)));
-  return lane_max<kBlockOctets>(fmaxf(__low2float(peak), __high2float(peak)));
+template <class... Octets>
+TS_DEVICE float block_peak(const Octets&... octets) {
+  __nv_bfloat162 peak = {};
+  const auto raise = [&](const Octet& octet) {
+    const auto& [a, b, c, d] = octet.pairs;
+    peak = __hmax2(peak, __hmax2(__hmax2(__habs2(a), __habs2(b)), __hmax2(__habs2(c), __habs2(d))));
+  };
+  (raise(octets), ...);
+  return lane_max<kBlockOctets / sizeof...(Octets)>(fmaxf(__low2float(peak), __high2float(peak)));
 }
 
 TS_DEVICE float scale_value(unsigned char e4m3) {
@@ -25,10 +30,10 @@ TS_DEVICE float scale_value(unsigned char e4m3) {
 class BlockQuantizer {
  public:
   TS_DEVICE BlockQuantizer(float peak, float global_scale) {
-    const float unit = peak > 0 ? peak / kLargestCode : 1;
+    const float unit = peak > 0 ? sixth(peak) : 1;
     scale_byte_ = __nv_cvt_float_to_fp8(unit * global_scale, __NV_SATFINITE, __NV_E4M3);
     scale_ = scale_value(scale_byte_);
-    ratio_ = scale_ > 0 ? global_scale / scale_ : 0;
+    ratio_ = (scale_ > 0 ? global_scale : 0) / (scale_ > 0 ? scale_ : 1);
   }
 
   TS_DEVICE unsigned char scale_byte() const { return scale_byte_; }
@@ -50,10 +55,29 @@ class BlockQuantizer {
   }
 
  private:
+  // The rounded quotient, without the branches of a division.
+  TS_DEVICE static float sixth(float value) {
+    const float estimate = __fmul_rn(value, 1 / kLargestCode);
+    return value == kInfinity ? value
+                              : fmaf(fmaf(estimate, -kLargestCode, value), 1 / kLargestCode, estimate);
+  }
+
+  // NaN becomes 6.
+  TS_DEVICE static float saturated(float product) {
+#if __CUDA_ARCH__ >= 860
+    asm("min.xorsign.abs.f32 %0, %0, %1;"
+        : "+f"(product)
+        : "f"(kLargestCode));  // a product's NaN has no sign
+    return product;
+#else
+    return fmaxf(fminf(product, kLargestCode), -kLargestCode);
+#endif
+  }
+
   // Adding a large power of two leaves one mantissa bit, or steps of a half below 1, with ties to even.
   TS_DEVICE static float nearest_code(float value) {
     constexpr float kShift = 1.5F * (1 << 22);
-    const float bounded = fmaxf(fminf(value, kLargestCode), -kLargestCode);  // NaN becomes 6
+    const float bounded = saturated(value);
     const float binade = fmaxf(__uint_as_float(__float_as_uint(bounded) & 0x7f800000), 1);
     return fmaf(binade, -kShift, fmaf(binade, kShift, bounded));
   }

@@ -21,12 +21,7 @@ class Router {
 
   // Counts the routes in [begin, end), and starts each expert's cursor at its count before route `own`.
   TS_DEVICE void count(const Ranking& ranking, int begin, int end, int own) const {
-#pragma unroll 4
-    for (int route = begin + threadIdx.x; route < end; route += kPassThreads) {
-      const int expert = expert_of(ranking, route);
-      if (expert >= 0) add(expert, 1, route < own);
-    }
-    __syncthreads();
+    tally<4>(begin, end, own, [&](int route) { return Count{expert_of(ranking, route), 1}; });
   }
 
   // The same over all routes, for the block that ranks a chunk.
@@ -34,11 +29,8 @@ class Router {
     if (ranking.histograms == nullptr) {
       return count(ranking, 0, ranking.routes.count(), chunk * ranking.chunk_routes);
     }
-#pragma unroll 8
-    for (int i = threadIdx.x; i < ranking.chunks * experts_; i += kPassThreads) {
-      add(i % experts_, ranking.histograms[i], i < chunk * experts_);
-    }
-    __syncthreads();
+    tally<16>(0, ranking.chunks * experts_, chunk * experts_,
+              [&](int i) { return Count{i % experts_, ranking.histograms[i]}; });
   }
 
   // Gives each expert its rows, and moves its cursor there. Block 0 also prepares for the products.
@@ -47,24 +39,35 @@ class Router {
     const int begin = threadIdx.x * each;
     const int end = lesser(begin + each, experts_);
     const auto extent = [&](int expert) {
-      return Extent{ceil_div(totals_[expert], kGroupRows) * kGroupRows, ceil_div(totals_[expert], list.width)};
+      return Extent{ceil_div(totals_[expert], kGroupRows) * kGroupRows,
+                    ceil_div(totals_[expert], list.width)};
     };
 
     Extent own = {};
+#pragma unroll 1
     for (int expert = begin; expert < end; ++expert) own += extent(expert);
     Extent at = sum_over_earlier_threads(own);
+#pragma unroll 1
     for (int expert = begin; expert < end; ++expert) {
       const ExpertRows entry = {expert, at.rows, totals_[expert], at.tiles};
       cursors_[expert] += at.rows;
       at += extent(expert);
       if (blockIdx.x != 0) continue;
+#pragma unroll 1
       for (int tile = entry.first_tile; tile < at.tiles; ++tile) list.tiles[tile] = entry;
     }
     if (blockIdx.x == 0) {
       if (threadIdx.x == kPassThreads - 1) *list.count = at.tiles;
+#pragma unroll 1
       for (int i = threadIdx.x; i < joins.blocks * kPanelBands; i += kPassThreads) joins.arrivals[i] = 0;
     }
     __syncthreads();
+  }
+
+  // The row of one route in each lane, if these are all the chunk's. Any warp may ask.
+  TS_DEVICE int row_in_warp(int expert) const {
+    const int earlier = __popc(__match_any_sync(kAllLanes, expert) & low_bits(lane_index()));
+    return expert < 0 ? kNoRow : cursors_[expert] + earlier;
   }
 
   // Calls place(route, expert, cursor) for the chunk's routes; the expert is -1 if it is none of ours.
@@ -92,6 +95,11 @@ class Router {
   }
 
  private:
+  struct Count {
+    int expert;
+    int routes;
+  };
+
   struct Extent {
     int rows;
     int tiles;
@@ -103,9 +111,22 @@ class Router {
     return ranking.routes.expert(route / ranking.top_k, route % ranking.top_k);
   }
 
-  TS_DEVICE void add(int expert, int routes, bool earlier) const {
-    atomicAdd(&totals_[expert], routes);
-    if (earlier) atomicAdd(&cursors_[expert], routes);
+  // Each thread has kBatch loads in flight.
+  template <int kBatch, class Load>
+  TS_DEVICE void tally(int begin, int end, int first_own, Load load) const {
+    for (int first = begin + threadIdx.x; first < end; first += kBatch * kPassThreads) {
+      Count counts[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) counts[i] = load(lesser(first + i * kPassThreads, end - 1));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const auto [expert, routes] = counts[i];
+        const int at = first + i * kPassThreads;
+        if (at < end && expert >= 0) atomicAdd(&totals_[expert], routes);
+        if (at < lesser(first_own, end) && expert >= 0) atomicAdd(&cursors_[expert], routes);
+      }
+    }
+    __syncthreads();
   }
 
   TS_DEVICE static Extent sum_over_earlier_threads(Extent own) {

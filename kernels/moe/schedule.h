@@ -34,7 +34,7 @@ struct TokenTile {
 // An expert's tiles are of nearly equal width, so that none is left with a few tokens for all its weights.
 TS_PORTABLE constexpr TokenTile token_tile(uint32_t expert_rows, int width, uint32_t index) {
   const uint32_t grain = width_grain(width);
-  const uint32_t tiles = ceil_div<uint32_t>(expert_rows, width);
+  const auto tiles = ceil_div<uint32_t>(expert_rows, width);
   const uint32_t grains = ceil_div(expert_rows, grain);
   const uint32_t longer = grains % tiles;
   const uint32_t first = (grains / tiles * index + lesser(index, longer)) * grain;
@@ -50,18 +50,20 @@ struct alignas(16) Work {
   TokenTile tile;
   int first_step;
   int steps;
-  int first_block;  // the blocks that share the item, in the order of their steps
-  int blocks;
+  int part;  // neighbouring blocks have the item's parts, in order
+  int parts;
 };
 
 struct Product {
   TileList list;
   Divisor panels;
-  Divisor steps;
+  int steps;
   Divisor blocks;
-  bool split_steps;  // stream-K: blocks get equal numbers of steps, rather than whole items in turn
-  int join_steps;
+  int most_parts;  // of an item
 };
+
+// Wider tiles have work enough for every block, and no registers to spare for joining sums.
+TS_PORTABLE constexpr bool can_split_steps(int width) { return width <= 96; }
 
 // What a word holds now, even if an earlier kernel has left an older copy in L1.
 template <class T>
@@ -74,77 +76,86 @@ TS_PORTABLE T fresh(const T& word) {
 #endif
 }
 
-// One block's works. Neighbouring items differ in their tokens and share their weights.
+// One block's works. Blocks take whole items in turn, so that neighbours share weights in L2. The items that
+// would leave most blocks idle in a last round are split instead: along their steps if they can be, else
+// along their tokens. Those go first, so that joining their sums overlaps the fetching of other weights.
 template <int kWidth>
 class Share {
  public:
-  TS_PORTABLE Share(const Product& product, int block) : product_(product) {
-    const int items = fresh(*product.list.count) * product.panels;
-    if (product.split_steps) {
-      quota_ = step_quota(items * product.steps);
-      begin_ = block * quota_;
-      end_ = lesser(begin_ + quota_, items * product.steps);
-      item_ = begin_ / product.steps;
-      end_item_ = end_ > begin_ ? (end_ - 1) / product.steps + 1 : 0;
-    } else {
-      item_ = block;
-      end_item_ = items;
+  TS_PORTABLE Share(const Product& product, int block)
+      : product_(product),
+        block_(block),
+        item_(block),
+        whole_items_(fresh(*product.list.count) * product.panels) {
+    const int left_over = whole_items_ % product.blocks;
+    const int parts =
+        left_over == 0 ? 1 : lesser<int>(quotient(product.blocks, left_over), product.most_parts);
+    if (parts > 1) whole_items_ -= left_over;
+    if (parts > 1 && block < left_over * parts) {
+      item_ = whole_items_ + quotient(block, parts);
+      parts_ = parts;
     }
     look_up();
   }
 
   // After the last, a work of no steps.
   TS_PORTABLE Work next() {
-    if (item_ >= end_item_) return {};
-    const Work work = current();
-    item_ += product_.split_steps ? 1 : static_cast<int>(product_.blocks);
-    look_up();  // now, so that the entry has arrived when it is needed
-    return work;
+    while (has_work()) {
+      Work work = whole_item();
+      if (parts_ > 1) narrow_to_own_part(work);
+      item_ = parts_ > 1 ? block_ : item_ + product_.blocks;
+      parts_ = 1;
+      look_up();  // now, so that the entry has arrived when it is needed
+      if (can_split_steps(kWidth) || work.tile.rows > 0) return work;
+    }
+    return {};
   }
 
  private:
+  // Shorter than a signed division.
+  TS_PORTABLE static int quotient(uint32_t dividend, uint32_t divisor) {
+    return static_cast<int>(dividend / divisor);
+  }
+
+  TS_PORTABLE bool has_work() const { return parts_ > 1 || item_ < whole_items_; }
+
   TS_PORTABLE void look_up() {
-    if (item_ < end_item_) entry_ = fresh(product_.list.tiles[item_ / product_.panels]);
+    if (has_work()) entry_ = fresh(product_.list.tiles[item_ / product_.panels]);
   }
 
-  TS_PORTABLE Work current() const {
-    const uint32_t tiles = ceil_div<uint32_t>(entry_.rows, kWidth);
-    const uint32_t place = item_ - entry_.first_tile * product_.panels;
-    const TokenTile tile = token_tile(entry_.rows, kWidth, place % tiles);
-    Work work = {.expert = entry_.expert,
-                 .panel = static_cast<int>(place / tiles),
-                 .first_row = entry_.first_row + tile.first,
-                 .tile = tile,
-                 .first_step = 0,
-                 .steps = product_.steps,
-                 .first_block = 0,
-                 .blocks = 1};
-    if (product_.split_steps) {
-      const int origin = item_ * product_.steps;
-      work.first_step = greater(begin_ - origin, 0);
-      work.steps = lesser<int>(end_ - origin, product_.steps) - work.first_step;
-      work.first_block = uint32_t(origin) / quota_;
-      work.blocks = ceil_div<uint32_t>(origin + product_.steps, quota_) - work.first_block;
+  TS_PORTABLE Work whole_item() const {
+    int panel = item_ - entry_.first_tile * product_.panels;
+    TokenTile tile = {0, entry_.rows};
+    if (entry_.rows > kWidth) {
+      // An expert's first tiles are its widest. Turning them keeps a block from always getting those.
+      const auto tiles = ceil_div<uint32_t>(entry_.rows, kWidth);
+      tile = token_tile(entry_.rows, kWidth, (panel + entry_.expert) % tiles);
+      panel = quotient(panel, tiles);
     }
-    return work;
+    return {entry_.expert, panel, entry_.first_row + tile.first, tile, 0, product_.steps, 0, 1};
   }
 
-  // Joining partial sums takes as long as a few steps, and memory can be kept busy with some blocks idle. So
-  // items stay whole where that makes a share only a little longer.
-  TS_PORTABLE int step_quota(int all_steps) const {
-    constexpr int kFewestSteps = 4;
-    const int even = greater((all_steps + product_.blocks - 1) / product_.blocks, kFewestSteps);
-    const int whole = (even + product_.steps - 1) / product_.steps * product_.steps;
-    return whole - even <= product_.join_steps + even / 8 ? whole : even;
+  TS_PORTABLE void narrow_to_own_part(Work& work) const {
+    const int part = block_ - (item_ - whole_items_) * parts_;
+    if constexpr (can_split_steps(kWidth)) {
+      work.first_step = quotient(work.steps * part, parts_);
+      work.steps = quotient(work.steps * (part + 1), parts_) - work.first_step;
+      work.part = part;
+      work.parts = parts_;
+    } else {
+      constexpr int kGrain = width_grain(kWidth);
+      const int rows = quotient(ceil_div(work.tile.rows, kGrain) + parts_ - 1, parts_) * kGrain;
+      work.first_row += part * rows;
+      work.tile = {work.tile.first + part * rows, lesser(rows, work.tile.rows - part * rows)};
+    }
   }
 
   const Product& product_;
+  int block_;
   int item_;
-  int end_item_;
+  int whole_items_;
+  int parts_ = 1;
   ExpertRows entry_ = {};
-  int quota_ = 0;  // these three count steps, over all items
-  int begin_ = 0;
-  int end_ = 0;
 };
 
 }  // namespace tilesieve::moe

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/overlap.cuh"
-#include "moe/dequantize.cuh"
 #include "moe/epilogue.cuh"
+#include "moe/sm80_sparse_mma.cuh"
 
 namespace tilesieve::moe {
 
@@ -12,10 +12,9 @@ template <TileShape kShape>
 class Sm80Product {
  public:
   static constexpr int kWidth = kShape.width;
-  static constexpr int kThreads = kShape.warpgroups() * kBandThreads;
+  static constexpr int kThreads = kShape.threads();
 
-  using Finish = Epilogue<kShape, /*kHasStoreMatrix=*/false>;
-
+  using Finish = Epilogue<kShape>;
   using Sums = BandSums<kWidth>[kShape.bands];
 
   struct Shared {
@@ -47,7 +46,8 @@ class Sm80Product {
       }
       const Finish finish(params_, work, factors, warpgroup);
       typename Finish::Results results;
-      if (finish.finish(sums, results, shared_.tiles[warpgroup])) finish.write(results, shared_.tiles[warpgroup]);
+      if (finish.finish(sums, results, shared_.tiles[warpgroup]))
+        finish.write(results, shared_.tiles[warpgroup]);
     }
   }
 
@@ -92,49 +92,10 @@ class Sm80Product {
   TS_DEVICE static void multiply_at_least(Sums& sums, Stage<kWidth>& stage, int tokens,
                                           const LanePlace& place) {
     if constexpr (kTokens < kWidth) {
-      if (tokens > kTokens) return multiply_at_least<2 * kTokens>(sums, stage, tokens, place);
+      constexpr int kWider = kTokens + (kTokens < 32 ? 1 : 2) * kGroupRows;
+      if (tokens > kTokens) return multiply_at_least<kWider>(sums, stage, tokens, place);
     }
-    static_assert(kShape.bands == 2, "each load of tokens serves two strips");
-    const PackedStrip strips[] = {{stage, place, 0}, {stage, place, 1}};
-#pragma unroll
-    for (int block = 0; block < kStepBlocks; ++block) {
-      const SparseFragment weights[] = {strips[0].fragment(block), strips[1].fragment(block)};
-#pragma unroll
-      for (int group = 0; group < kTokens / kGroupRows; ++group) {
-        const uint4 columns = load_block(stage.tokens[group], block);
-#pragma unroll
-        for (int band = 0; band < kShape.bands; ++band) {
-          float* group_sums = &sums[band](group, 0, 0);
-          const uint32_t metadata = strips[band].metadata(block);
-          if (block % 2 == 0) {
-            add_sparse_product<0>(group_sums, weights[band], metadata, columns);
-          } else {
-            add_sparse_product<1>(group_sums, weights[band], metadata, columns);
-          }
-        }
-      }
-    }
-  }
-
-  TS_DEVICE static uint4 load_block(TokenGroup& group, int block) {
-    const uint32_t lane = lane_index();
-    uint4 columns;
-    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(columns.x), "=r"(columns.y), "=r"(columns.z), "=r"(columns.w)
-                 : "r"(shared_address(group.chunk(lane % kGroupRows, 4 * block + lane / kGroupRows)))
-                 : "memory");
-    return columns;
-  }
-
-  template <int kSelector>
-  TS_DEVICE static void add_sparse_product(float* sums, const SparseFragment& weights, uint32_t metadata,
-                                           uint4 tokens) {
-    const auto& [a, b, c, d] = weights.pairs;
-    asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a), "r"(b), "r"(c), "r"(d), "r"(tokens.x), "r"(tokens.y), "r"(tokens.z), "r"(tokens.w),
-          "r"(metadata), "n"(kSelector));
+    multiply_as_warp<kTokens>(sums, stage, place);
   }
 
   const ProductParams& params_;
@@ -148,7 +109,7 @@ class Sm80Product {
 };
 
 template <TileShape kShape>
-__global__ void __launch_bounds__(Sm80Product<kShape>::kThreads, kShape.resident)
+__global__ void __launch_bounds__(kShape.threads(), kShape.resident)
     sm80_product(const __grid_constant__ ProductParams params) {
   using Kernel = Sm80Product<kShape>;
   extern __shared__ __align__(1024) unsigned char memory[];

@@ -7,6 +7,7 @@
 #include "common/overlap.cuh"
 #include "common/sm90_sync.cuh"
 #include "moe/epilogue.cuh"
+#include "moe/prefetch.cuh"
 #include "moe/sm90_sparse_mma.cuh"
 
 namespace tilesieve::moe {
@@ -16,11 +17,13 @@ struct Sm90Product {
   static constexpr int kWidth = kShape.width;
   static constexpr int kGrain = width_grain(kWidth);
   static constexpr int kConsumerWarps = kShape.warpgroups() * kWarpgroupWarps;
-  static constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarpSize;
-
-  using Finish = Epilogue<kShape, /*kHasStoreMatrix=*/true>;
-
   static constexpr int kWorkSlots = 4;
+  // Instructions issued together. Beside two bands of sums there are registers for just one's weights.
+  static constexpr int kBatch = kShape.bands == 1 ? kStepBlocks : 1;
+  // Wide tiles come from experts that have several, each of which needs the same weights.
+  static constexpr Reuse kWeightReuse = can_split_steps(kWidth) ? kUsedOnce : kReadAgain;
+
+  using Finish = Epilogue<kShape>;
 
   struct Shared {
     Stage<kWidth> stages[kShape.stages];
@@ -28,21 +31,20 @@ struct Sm90Product {
     Work works[kWorkSlots];
     Factors factors[kWorkSlots];
     Ring<kWorkSlots> work_ring;
-    Ring<kShape.stages, kShape.cluster> ring;
+    Ring<kShape.stages> ring;
   };
   static_assert(sizeof(Shared) == kShape.shared_bytes(), "the host must know the size");
 
   // Also tells the other warps of each work, and of the end.
   TS_DEVICE static void load_weights(const ProductParams& params, Shared& shared) {
     if (!params.plan_is_ready) await_previous_kernel();
-    Share<kWidth> share(params.product, blockIdx.x / kShape.cluster);
+    Share<kWidth> share(params.product, blockIdx.x);
     for (uint32_t index = 0, number = 0;; ++index) {
-      Work work = share.next();
-      work.panel = work.panel * kShape.cluster + blockIdx.x % kShape.cluster;
+      const Work work = share.next();
       Barrier& announced = shared.work_ring.acquire(index, "room for a work");
       shared.works[index % kWorkSlots] = work;
       announced.arrive();
-      if (work.steps == 0) return;
+      if (work.steps == 0) return prefetch_for(params.next);
 
       int64_t at = params.weights.index(work.expert, work.panel, work.first_step);
 #pragma unroll 1
@@ -50,31 +52,31 @@ struct Sm90Product {
         Barrier& arrived = shared.ring.acquire(number, "room for weights");
         auto& stage = shared.stages[number % kShape.stages];
         arrived.arrive_expecting(sizeof(Codes) + sizeof(Positions) + sizeof(Scales));
-        const uint64_t hint = params.evict ? 0x12F0000000000000 : 0x1000000000000000;
-        load_bytes(&stage.codes, params.weights.codes + at, sizeof(Codes), arrived, hint);
-        load_bytes(&stage.positions, params.weights.positions + at, sizeof(Positions), arrived, hint);
-        load_bytes(&stage.scales, params.weights.scales + at, sizeof(Scales), arrived, hint);
+        load_bytes(stage.codes, params.weights.codes + at, arrived, kWeightReuse);
+        load_bytes(stage.positions, params.weights.positions + at, arrived, kWeightReuse);
+        load_bytes(stage.scales, params.weights.scales + at, arrived, kWeightReuse);
       }
     }
   }
 
-  TS_DEVICE static void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& arrived, uint64_t hint) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-            shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(&arrived)), "l"(hint)
-        : "memory");
+  TS_DEVICE static void prefetch_for(const NextProduct& next) {
+    if constexpr (can_split_steps(kWidth)) {
+      if (next.steps == 0) return;
+      const Work work = Share<kWidth>(next.product, blockIdx.x).next();
+      if (work.steps == 0) return;
+      prefetch_steps(next.weights, next.weights.index(work.expert, work.panel, work.first_step),
+                     lesser(work.steps, next.steps));
+    }
   }
 
   TS_DEVICE static void load_tokens(const ProductParams& params, Shared& shared) {
     await_previous_kernel();
-    if (!params.admit_late) admit_next_kernel();
     uint32_t number = 0;
     for (uint32_t index = 0;; ++index) {
       shared.work_ring.wait(index, "a work");
       const Work& work = shared.works[index % kWorkSlots];
       if (work.steps == 0) break;
-      shared.factors[index % kWorkSlots] = factors_of(params.out, work.expert);
+      const Factors factors = factors_of(params.out, work.expert);
 
       const uint32_t groups = ceil_div<uint32_t>(work.tile.rows, kGrain) * (kGrain / kGroupRows);
       const TokenGroup* from = params.tokens.group(work.first_step, work.first_row);
@@ -83,32 +85,30 @@ struct Sm90Product {
         using namespace cuda::ptx;
         Barrier& arrived = shared.ring.acquire(number, "room for tokens");
         TokenGroup* to = shared.stages[number % kShape.stages].tokens;
+        // The last step's barrier also publishes the factors, which have arrived by then.
+        if (number + 1 == end) shared.factors[index % kWorkSlots] = factors;
         arrived.arrive_expecting(groups * sizeof(TokenGroup));
-        if constexpr (kShape.cluster == 1) {
-          cp_async_bulk(space_cluster, space_global, to, from, groups * uint32_t{sizeof(TokenGroup)},
-                        arrived.address());
-        } else {  // each of the pair fetches half, for both
-          const uint32_t first = blockIdx.x % 2 * groups / 2;
-          cp_async_bulk(space_cluster, space_global, to + first, from + first,
-                        groups / 2 * uint32_t{sizeof(TokenGroup)}, arrived.address(), uint16_t{0b11});
-        }
+        cp_async_bulk(space_cluster, space_global, to, from, groups * uint32_t{sizeof(TokenGroup)},
+                      arrived.address());
       }
     }
-    admit_next_kernel();
-    shared.ring.outlast_consumers(number);
+    admit_next_kernel();  // any sooner, and its blocks would crowd onto the first SMs to fall idle
   }
 
   class Consumer {
    public:
     TS_DEVICE Consumer(const ProductParams& params, Shared& shared, int warp)
-        : params_(params), shared_(shared), warp_(warp), place_(warpgroup() * kShape.bands * kBandStrips + warp % kBandStrips) {}
+        : params_(params),
+          shared_(shared),
+          warp_(warp),
+          place_(warpgroup() * kShape.bands * kBandStrips + warp % kBandStrips) {}
 
     TS_DEVICE void run() {
       for (uint32_t index = 0;; ++index) {
         shared_.work_ring.wait(index, "a work");
         const Work& work = shared_.works[index % kWorkSlots];
         const int steps = uniform(work.steps);
-        if (steps == 0) return;
+        if (steps == 0) return await_departure();
         const Finish finish(params_, work, shared_.factors[index % kWorkSlots], warpgroup());
         typename Finish::Results results;
         if (multiply_at_least<kGrain>(uniform(work.tile.rows), steps, finish, results)) {
@@ -124,7 +124,8 @@ struct Sm90Product {
 
     // An instruction takes time in proportion to its width, so each width has a loop of its own.
     template <int kTokens>
-    TS_DEVICE bool multiply_at_least(int tokens, int steps, const Finish& finish, typename Finish::Results& results) {
+    TS_DEVICE bool multiply_at_least(int tokens, int steps, const Finish& finish,
+                                     typename Finish::Results& results) {
       if constexpr (kTokens < kWidth) {
         if (tokens > kTokens) return multiply_at_least<kTokens + kGrain>(tokens, steps, finish, results);
       }
@@ -145,17 +146,17 @@ struct Sm90Product {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++number_) {
         shared_.ring.wait(number_, "a step");
-        const auto& stage = shared_.stages[number_ % kShape.stages];
+        const Stage<kWidth>& stage = shared_.stages[number_ % kShape.stages];
 #pragma unroll
         for (int band = 0; band < kShape.bands; ++band) {
           const PackedStrip strip(stage, place_, band);
 #pragma unroll
-          for (int first = 0; first < kStepBlocks; first += kShape.batch) {
-            start_batch<kTokens>(sums[band].values, strip, stage.tokens, first);
-            cute::warpgroup_wait<kShape.pending>();
+          for (int first = 0; first < kStepBlocks; first += kBatch) {
+            start_batch(sums[band], strip, stage.tokens, first);
+            cute::warpgroup_wait<1>();
           }
         }
-        // With a batch in flight from one round to the next, ptxas would set its registers aside for good.
+        // With a batch in flight from one step to the next, ptxas would set its registers aside for good.
         cute::warpgroup_wait<0>();
         shared_.ring.release(number_);
         __syncwarp();
@@ -165,19 +166,18 @@ struct Sm90Product {
     }
 
     template <int kTokens>
-    TS_DEVICE static void start_batch(float* sums, const PackedStrip& strip, const TokenGroup* tokens, int first) {
-      SparseFragment fragments[kShape.batch];
+    TS_DEVICE static void start_batch(BandSums<kTokens>& sums, const PackedStrip& strip,
+                                      const TokenGroup* tokens, int first_block) {
+      SparseFragment weights[kBatch];
 #pragma unroll
-      for (int i = 0; i < kShape.batch; ++i) {
-        fragments[i] = strip.fragment(first + i);
-        pin<4>(fragments[i].pairs);
+      for (int i = 0; i < kBatch; ++i) {
+        weights[i] = strip.fragment(first_block + i);
+        pin<4>(weights[i].pairs);
       }
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < kShape.batch; ++i) {
-        const int block = first + i;
-        start_sparse_product<kTokens>(sums, fragments[i], strip.metadata(block), tokens, block);
-      }
+      for (int i = 0; i < kBatch; ++i)
+        start_sparse_product<kTokens>(sums.values, weights[i], tokens, first_block + i);
       cute::warpgroup_commit_batch();
     }
 
@@ -190,10 +190,9 @@ struct Sm90Product {
 };
 
 template <TileShape kShape>
-__global__ void __launch_bounds__(kShape.width > 64 ? 384 : kShape.warpgroups() * 128 + 64, kShape.resident)
+__global__ void __launch_bounds__(kShape.threads(), kShape.resident)
     sm90_product(const __grid_constant__ ProductParams params) {
   using Kernel = Sm90Product<kShape>;
-  constexpr bool kLendsRegisters = kShape.width > 64;
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);
 
@@ -201,15 +200,15 @@ __global__ void __launch_bounds__(kShape.width > 64 ? 384 : kShape.warpgroups() 
     shared.work_ring.init(Kernel::kConsumerWarps);
     shared.ring.init(Kernel::kConsumerWarps, /*producer_arrivals=*/2);
   }
-  publish_barriers<kShape.cluster>();
+  publish_barriers();
 
   const int warp = warp_index();
   if (warp >= Kernel::kConsumerWarps) {
-    if constexpr (kLendsRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (kShape.lends_registers()) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == Kernel::kConsumerWarps && elected()) Kernel::load_weights(params, shared);
     if (warp == Kernel::kConsumerWarps + 1 && elected()) Kernel::load_tokens(params, shared);
   } else {
-    if constexpr (kLendsRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (kShape.lends_registers()) cutlass::arch::warpgroup_reg_alloc<232>();
     typename Kernel::Consumer(params, shared, warp).run();
   }
 }

@@ -15,11 +15,11 @@ namespace gmma = cute::SM90::GMMA;
 template <int kWidth, gmma::SparseSel kSelector>
 struct SparseAtom;
 
-#define TS_SPARSE_ATOM(width)                                                                    \
-  template <gmma::SparseSel kSelector>                                                           \
-  struct SparseAtom<width, kSelector>                                                            \
-      : gmma::SPARSE::GMMA_64x##width##x32_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K,        \
-                                                          gmma::ScaleIn::One, gmma::ScaleIn::One, kSelector> {};
+#define TS_SPARSE_ATOM(width)                              \
+  template <gmma::SparseSel kSelector>                     \
+  struct SparseAtom<width, kSelector>                      \
+      : gmma::SPARSE::GMMA_64x##width##x32_F32BF16BF16_RS< \
+            gmma::Major::K, gmma::Major::K, gmma::ScaleIn::One, gmma::ScaleIn::One, kSelector> {};
 #define TS_SPARSE_ATOMS(a, b, c, d) TS_SPARSE_ATOM(a) TS_SPARSE_ATOM(b) TS_SPARSE_ATOM(c) TS_SPARSE_ATOM(d)
 TS_SPARSE_ATOMS(8, 16, 24, 32)
 TS_SPARSE_ATOMS(40, 48, 56, 64)
@@ -42,9 +42,10 @@ TS_DEVICE uint64_t describe_block(const TokenGroup* groups, int block) {
 
 // Starts sums += weights * tokens for the first kWidth tokens.
 template <int kWidth>
-TS_DEVICE void start_sparse_product(float* sums, const SparseFragment& weights, uint32_t metadata,
-                                    const TokenGroup* tokens, int block) {
+TS_DEVICE void start_sparse_product(float* sums, const SparseFragment& weights, const TokenGroup* tokens,
+                                    int block) {
   const auto& [a, b, c, d] = weights.pairs;
+  const uint32_t metadata = weights.metadata;
   const uint64_t descriptor = describe_block(tokens, block);
   [&]<cuda::std::size_t... kIndex>(cuda::std::index_sequence<kIndex...>) {
     if (block % 2 == 0) {

@@ -8,15 +8,22 @@ namespace tilesieve::moe {
 
 inline constexpr int kGroupRows = 8;  // each expert's rows start a group
 
-// One step of eight rows, as two slabs under the 128-byte swizzle. A block is four chunks of 16 bytes: two of
-// its even columns, then two of its odd ones.
-struct alignas(16) TokenGroup {
+inline constexpr int kChunkSpan = 2 * kOctetColumns;
+
+// Every other one of kChunkSpan columns.
+struct alignas(16) TokenChunk {
+  uint16_t values[kChunkSpan / 2];
+};
+
+// One step of eight rows, as two slabs under the 128-byte swizzle. A block is four chunks: two of its even
+// columns, then two of its odd ones.
+struct TokenGroup {
   static constexpr int kSlabChunks = 8;
 
-  uint64_t halves[2][kGroupRows][kSlabChunks][2];
+  TokenChunk slabs[2][kGroupRows][kSlabChunks];
 
-  TS_PORTABLE uint64_t* chunk(uint32_t row, uint32_t index) {
-    return halves[index / kSlabChunks][row][(index ^ row) % kSlabChunks];
+  TS_PORTABLE TokenChunk* chunk(uint32_t row, uint32_t index) {
+    return &slabs[index / kSlabChunks][row][(index ^ row) % kSlabChunks];
   }
 };
 
@@ -29,12 +36,12 @@ struct TokenOperand {
     return data + (int64_t{step} * groups + row / kGroupRows);
   }
 
-  // Where the four even or the four odd values go, of the octet that starts at a column.
-  TS_PORTABLE uint64_t& quadruple(uint32_t row, uint32_t column, uint32_t parity) const {
+  // Of the 16 columns around `column`, the even or the odd ones.
+  TS_PORTABLE TokenChunk* chunk(uint32_t row, uint32_t column, uint32_t parity) const {
     const uint32_t block = column % kStepColumns / kBlockColumns;
-    const uint32_t octet = column % kBlockColumns / kOctetColumns;
-    TokenGroup* home = group(static_cast<int>(column / kStepColumns), row);
-    return home->chunk(row % kGroupRows, 4 * block + 2 * parity + octet / 2)[octet % 2];
+    const uint32_t half = column % kBlockColumns / kChunkSpan;
+    return group(static_cast<int>(column / kStepColumns), row)
+        ->chunk(row % kGroupRows, 4 * block + 2 * parity + half);
   }
 };
 

@@ -81,9 +81,15 @@ TS_PORTABLE constexpr uint32_t code_field(uint32_t word, int field) {
 // Every e4m3 scale but zero, times 2^119, is the bfloat16 number 0x7000 | byte << 4 for some byte. Those
 // bytes are stored, at bit 4 + 16 * side of a word that is then rotated left by 8 for an odd block. A zero
 // scale is stored as byte 0, over zero codes. Returns both sides' scales.
-TS_PORTABLE constexpr uint32_t scale_pair(uint32_t word, int block) {
+TS_PORTABLE uint32_t scale_pair(uint32_t word, int block) {
   const uint32_t aligned = block % 2 == 0 ? word : word >> 8 | word << 24;
+#ifdef __CUDA_ARCH__
+  uint32_t pair;  // the compiler would spend two instructions
+  asm("lop3.b32 %0, %1, 0x0ff00ff0, 0x70007000, 0xea;" : "=r"(pair) : "r"(aligned));
+  return pair;
+#else
   return (aligned & 0x0ff00ff0) | 0x70007000;
+#endif
 }
 
 // A field times its scale is exactly the weight divided by this.

@@ -6,20 +6,36 @@
 #include "moe/gpu_plan.h"
 #include "runtime/carver.h"
 #include "runtime/check.h"
+#include "runtime/driver.h"
+#include "runtime/tensor_map.h"
 
 namespace tilesieve::moe::gpu {
 namespace {
 
 using runtime::Carver;
 
+constexpr int kPrefetchedSteps =
+    8;  // for each SM: what memory delivers while one kernel hands over to the next
+
+// The columns of a token that one block takes. An SM moves only so many bytes, so a few tokens are spread
+// wider.
+int span_for(int tokens, int columns) {
+  constexpr int kLeastSpan = 32 * kOctetColumns;  // one warp's
+  constexpr int kEnoughBlocks = 32;
+  int span = kPassColumns;
+  while (span > kLeastSpan && int64_t{tokens} * ceil_div(columns, span) <= kEnoughBlocks) span /= 2;
+  return span;
+}
+
 class Chain {
  public:
   Chain(DLDevice device, Stream stream) : device_(runtime::device(device.device_id)), stream_(stream) {}
 
   template <class Params>
-  void pass(const PassVariant& variant, int64_t blocks, const Params& params, int routed_experts = 0) const {
+  void pass(const PassVariant& variant, int64_t blocks, const Params& params, int routed_experts = 0,
+            int threads = kPassThreads) const {
     const runtime::Launch launch = {.grid = {static_cast<unsigned>(blocks)},
-                                    .threads = kPassThreads,
+                                    .threads = static_cast<unsigned>(threads),
                                     .shared_bytes = static_cast<unsigned>(2 * sizeof(int) * routed_experts),
                                     .overlap_previous = true};
     runtime::kernel_for(variant, device_).launch(launch, stream_, params);
@@ -32,25 +48,33 @@ class Chain {
     pass(variant, ranking.chunks, params, ranking.routes.experts);
   }
 
-  void product(const Tiling& tiling, ProductParams params) const {
-    params.admit_late = tune("TS_LATE", 0);
-    params.evict = tune("TS_EVICT", 0);
-    const ProductVariant variant = tiling.variant(params.weights);
-    const TileShape shape = variant.shape();
-    const runtime::Launch launch = {.grid = {static_cast<unsigned>(tiling.blocks(params.weights))},
-                                    .threads = variant.threads(),
+  void product(const Tiling& tiling, const ProductParams& params) const {
+    const TileShape& shape = tiling.shape();
+    const runtime::Launch launch = {.grid = {static_cast<unsigned>(params.product.blocks)},
+                                    .threads = static_cast<unsigned>(shape.threads()),
                                     .shared_bytes = static_cast<unsigned>(shape.shared_bytes()),
-                                    .cluster = static_cast<unsigned>(shape.cluster),
                                     .overlap_previous = true};
-    runtime::kernel_for(variant, device_).launch(launch, stream_, params);
+    runtime::kernel_for(ProductVariant{shape}, device_).launch(launch, stream_, params);
+  }
+
+  // ProductOutput::row_groups.
+  TensorMap map_rows(const Tiling& tiling, BFloat16Bits* first, int64_t rows, int64_t columns) const {
+    if (!tiling.shape().sends_rows()) return {};
+    constexpr int64_t kBytes = sizeof(BFloat16Bits);
+    const runtime::ContextGuard context(device_);
+    return runtime::make_tensor_map(ElementType::kBFloat16, first,
+                                    {{columns, kBytes, kBandRows}, {rows, kBytes * columns, kGroupRows}});
   }
 
   void combine(const Combination& combination, bool plan_is_ready) const {
     const bool few = combination.top_k <= 2;
-    const int parts = ceil_div(combination.columns, (few ? 2 : 1) * kPassColumns);
+    const int span = span_for(combination.tokens, combination.columns);
+    const int parts = ceil_div(combination.columns, (few ? 2 : 1) * span);
     pass(few ? kCombineFew : kCombineMany, int64_t{combination.tokens} * parts,
-         CombineParams{combination, parts, plan_is_ready});
+         CombineParams{combination, parts, plan_is_ready}, 0, span / kOctetColumns);
   }
+
+  int sm_count() const { return device_.sm_count; }
 
  private:
   const runtime::Device& device_;
@@ -65,7 +89,8 @@ Ranking carve_ranking(Carver& carver, const Routes& routes) {
   const int chunk_routes = std::max(ceil_div(routes.count(), kMostChunks * kPassThreads), 1) * kPassThreads;
   const int chunks = std::max(ceil_div(routes.count(), chunk_routes), 1);
   const bool recounted = routes.count() <= kMostRoutesRecounted;
-  return {routes, routes.top_k, recounted ? nullptr : carver.take<int>(int64_t{chunks} * routes.experts), chunks, chunk_routes};
+  return {routes, routes.top_k, recounted ? nullptr : carver.take<int>(int64_t{chunks} * routes.experts),
+          chunks, chunk_routes};
 }
 
 // What any grouped product needs.
@@ -75,35 +100,48 @@ struct ProductScratch {
   TokenOperand tokens;
 
   ProductScratch(Carver& carver, const Tiling& tiling, const PackedMatrix& weights)
-      : list{carver.take<int>(1), carver.take<ExpertRows>(tiling.most_tiles()), tiling.width()},
-        joins{carver.take<float>(int64_t{tiling.joining_blocks()} * 2 * kPanelRows * tiling.width()),
+      : list{carver.take<int>(1), carver.take<ExpertRows>(tiling.most_tiles()), tiling.shape().width},
+        joins{carver.take<float>(int64_t{tiling.joining_blocks()} * kPanelRows * tiling.shape().width),
               carver.take<int>(int64_t{tiling.joining_blocks()} * kPanelBands), tiling.joining_blocks()},
-        tokens{carver.take<TokenGroup>(int64_t{weights.steps} * tiling.most_groups()), tiling.most_groups()} {}
+        tokens{carver.take<TokenGroup>(int64_t{weights.steps} * tiling.most_groups()), tiling.most_groups()} {
+  }
 };
 
 class LayerCall {
  public:
   LayerCall(const Layer& layer, void* workspace)
       : layer_(layer),
-        tiling_(runtime::device(layer.device.device_id), load_of(layer), std::min(layer.gate_up.panels, layer.down.panels)),
+        tiling_(runtime::device(layer.device.device_id), load_of(layer),
+                std::min(layer.gate_up.panels, layer.down.panels)),
         carver_(workspace),
         ranking_(carve_ranking(carver_, layer.routes)),
         route_rows_(carver_.take<int>(layer.routes.count())),
         scratch_(carver_, tiling_, layer.gate_up),
-        inner_{carver_.take<TokenGroup>(int64_t{layer.down.steps} * tiling_.most_groups()), tiling_.most_groups()},
-        rows_(carver_.take<BFloat16Bits>(int64_t{row_count()} * layer.hidden)) {}
+        inner_{carver_.take<TokenGroup>(int64_t{layer.down.steps} * tiling_.most_groups()),
+               tiling_.most_groups()},
+        rows_(carver_.take<BFloat16Bits>(int64_t{row_count()} * layer.hidden)),
+        gate_up_(tiling_.product(layer.gate_up, scratch_.list)),
+        down_(tiling_.product(layer.down, scratch_.list)) {}
 
   std::size_t bytes() const { return carver_.bytes(); }
 
   void gather(const Chain& chain) const {
     const Routes& routes = layer_.routes;
-    const int parts = ceil_div(layer_.hidden, kPassColumns);
+    const int span = span_for(routes.tokens, layer_.hidden);
+    const int parts = ceil_div(layer_.hidden, span);
     const int64_t blocks = int64_t{routes.tokens} * parts;
-    GatherParams params = {{ranking_, route_rows_, scratch_.list, scratch_.joins}, layer_.x, layer_.hidden, parts, layer_.input_scales, scratch_.tokens};
-    constexpr int kMostPlanningBlocks = 528;
-    if (ranking_.histograms == nullptr && routes.top_k <= kMostChoicesRoutedInGather && blocks <= kMostPlanningBlocks) {
-      params.plan.ranking.chunk_routes = routes.top_k;
-      chain.pass(kPlanAndGather, blocks, params, routes.experts);
+    GatherParams params = {{ranking_, route_rows_, scratch_.list, scratch_.joins},
+                           layer_.x,
+                           layer_.hidden,
+                           span,
+                           parts,
+                           layer_.input_scales,
+                           scratch_.tokens};
+    constexpr int64_t kPlanningBlocksPerSm = 4;  // those of a second wave would pay for the plan again
+    const bool one_wave = blocks <= kPlanningBlocksPerSm * chain.sm_count();
+    if (ranking_.histograms == nullptr && routes.top_k <= kMostChoicesRoutedInGather && one_wave) {
+      params.lookahead = {layer_.gate_up, chain.sm_count(), kPrefetchedSteps};
+      chain.pass(kPlanAndGather, blocks + params.lookahead.blocks, params, routes.experts);
     } else {
       chain.rank(kPlanRows, params.plan);
       chain.pass(kGather, blocks, params);
@@ -112,23 +150,24 @@ class LayerCall {
 
   void multiply(const Chain& chain) const {
     using Kind = ProductOutput::Kind;
-    if (tune("TS_ONLY", 0) != 2)
-    chain.product(tiling_, {.product = tiling_.product(layer_.gate_up, scratch_.list),
-                            .weights = layer_.gate_up,
-                            .tokens = scratch_.tokens,
-                            .joins = scratch_.joins,
-                            .out = {.kind = layer_.inner_scales.data != nullptr ? Kind::kRoundedTokens : Kind::kTokens,
-                                    .columns = layer_.down.steps * kStepColumns,
-                                    .alphas = {layer_.gate_alphas, layer_.up_alphas},
-                                    .activation = layer_.activation,
-                                    .scales = layer_.inner_scales,
-                                    .tokens = inner_}});
-    if (tune("TS_ONLY", 0) != 1)
-    chain.product(tiling_, {.product = tiling_.product(layer_.down, scratch_.list),
+    chain.product(tiling_,
+                  {.product = gate_up_,
+                   .weights = layer_.gate_up,
+                   .tokens = scratch_.tokens,
+                   .joins = scratch_.joins,
+                   .out = {.kind = layer_.inner_scales.data != nullptr ? Kind::kRoundedTokens : Kind::kTokens,
+                           .columns = layer_.down.steps * kStepColumns,
+                           .alphas = {layer_.gate_alphas, layer_.up_alphas},
+                           .activation = layer_.activation,
+                           .scales = layer_.inner_scales,
+                           .tokens = inner_},
+                   .next = {down_, layer_.down, kPrefetchedSteps}});
+    chain.product(tiling_, {.product = down_,
                             .weights = layer_.down,
                             .tokens = inner_,
                             .joins = scratch_.joins,
-                            .out = {.kind = Kind::kRows,
+                            .out = {.row_groups = chain.map_rows(tiling_, rows_, row_count(), layer_.hidden),
+                                    .kind = Kind::kRows,
                                     .columns = layer_.hidden,
                                     .alphas = {layer_.down_alphas, layer_.down_alphas},
                                     .rows = rows_},
@@ -136,13 +175,16 @@ class LayerCall {
   }
 
   void combine(const Chain& chain, BFloat16Bits* out) const {
-    chain.combine({rows_, route_rows_, layer_.route_weights, out, row_count(), layer_.routes.tokens, layer_.routes.top_k, layer_.hidden}, /*plan_is_ready=*/true);
+    chain.combine({rows_, route_rows_, layer_.route_weights, out, row_count(), layer_.routes.tokens,
+                   layer_.routes.top_k, layer_.hidden},
+                  /*plan_is_ready=*/true);
   }
 
  private:
   static Load load_of(const Layer& layer) {
     const Routes& routes = layer.routes;
-    return {routes.experts, routes.count(), routes.tokens, static_cast<double>(routes.count()) / layer.total_experts};
+    return {routes.experts, routes.count(), routes.tokens,
+            static_cast<double>(routes.count()) / layer.total_experts};
   }
 
   int row_count() const { return tiling_.most_groups() * kGroupRows; }
@@ -155,15 +197,19 @@ class LayerCall {
   ProductScratch scratch_;
   TokenOperand inner_;
   BFloat16Bits* rows_;
+  Product gate_up_;
+  Product down_;
 };
 
 // Callers size the capacity for the worst case, or else for the busiest expert. This lies between the two.
 Tiling tiling_of(const PaddedProduct& product) {
   const auto [counts, experts, capacity] = product.padding;
-  return {runtime::device(product.device.device_id), {experts, experts * capacity, capacity, capacity / 3.0}, product.weights.panels};
+  return {runtime::device(product.device.device_id),
+          {experts, experts * capacity, capacity, capacity / 3.0},
+          product.weights.panels};
 }
 
-ProductOutput output_of(const PaddedProduct& product) {
+ProductOutput output_of(const PaddedProduct& product, const Tiling& tiling, const Chain& chain) {
   ProductOutput out = {.kind = ProductOutput::Kind::kRows,
                        .columns = product.rows,
                        .alphas = {product.alphas, product.alphas},
@@ -175,6 +221,9 @@ ProductOutput output_of(const PaddedProduct& product) {
     out.activation = gated->activation;
     out.scales = gated->scales;
     out.codes = gated->out;
+  } else {
+    const int64_t rows = int64_t{product.padding.experts} * product.padding.capacity;
+    out.row_groups = chain.map_rows(tiling, product.out, rows, product.rows);
   }
   return out;
 }
@@ -207,11 +256,11 @@ void multiply(const PaddedProduct& product, Workspace workspace, Stream stream) 
                                 .weights = product.weights,
                                 .tokens = tokens,
                                 .joins = joins,
-                                .out = output_of(product),
+                                .out = output_of(product, tiling, chain),
                                 .plan_is_ready = true};
   constexpr int kExpandingBlocksPerSm = 8;
-  const int blocks = std::min(tiling.most_tiles() * product.weights.steps,
-                              kExpandingBlocksPerSm * runtime::device(product.device.device_id).sm_count);
+  const int blocks =
+      std::min(tiling.most_tiles() * product.weights.steps, kExpandingBlocksPerSm * chain.sm_count());
   chain.pass(kListTiles, 1, ListTilesParams{product.padding, list, joins}, product.padding.experts);
   chain.pass(kExpand, blocks, ExpandParams{product.tokens, list, product.weights.steps, tokens});
   chain.product(tiling, params);
@@ -223,7 +272,8 @@ std::size_t workspace_bytes(const Routes& routes) {
   return carver.bytes();
 }
 
-void route(DLDevice device, const Routes& routes, const PaddedPlan& plan, Workspace workspace, Stream stream) {
+void route(DLDevice device, const Routes& routes, const PaddedPlan& plan, Workspace workspace,
+           Stream stream) {
   Carver carver(workspace.data);
   Chain(device, stream).rank(kPlanPadded, PaddedPlanParams{carve_ranking(carver, routes), plan});
 }

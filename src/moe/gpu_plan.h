@@ -17,27 +17,17 @@ class Tiling {
  public:
   Tiling(const runtime::Device& device, const Load& load, int fewest_panels);
 
-  int width() const { return width_; }
+  const TileShape& shape() const { return shape_; }
   int most_tiles() const;
   int most_groups() const;
-  int joining_blocks() const;
+  int joining_blocks() const { return can_split_steps(shape_.width) ? blocks_ : 0; }
 
-  ProductVariant variant(const PackedMatrix& weights) const;
-  int blocks(const PackedMatrix& weights) const;
   Product product(const PackedMatrix& weights, const TileList& list) const;
 
  private:
-  double expected_tiles() const;
-
-  const runtime::Device& device_;
   Load load_;
-  bool hopper_;
-  int width_;
+  TileShape shape_;
+  int blocks_;
 };
-
-inline int tune(const char* name, int otherwise) {
-  const char* value = getenv(name);
-  return value != nullptr && *value ? atoi(value) : otherwise;
-}
 
 }  // namespace tilesieve::moe::gpu

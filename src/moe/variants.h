@@ -1,8 +1,10 @@
 // The compile-time variants of the experts' GPU kernels. None depends on sizes, counts or the activation.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "moe/params.h"
@@ -10,16 +12,25 @@
 
 namespace tilesieve::moe {
 
+// From narrow to wide.
+using TileShapes = std::array<TileShape, 3>;
+inline constexpr TileShapes kHopperShapes = {{
+    {.hopper = true, .width = 48, .stages = 8, .bands = 1, .resident = 1},
+    {.hopper = true, .width = 96, .stages = 5, .bands = 1, .resident = 1},
+    {.hopper = true, .width = 192, .stages = 3, .bands = 2, .resident = 1},
+}};
+inline constexpr TileShapes kWarpLevelShapes = {{
+    {.hopper = false, .width = 16, .stages = 6, .bands = 2, .resident = 2},
+    {.hopper = false, .width = 32, .stages = 4, .bands = 2, .resident = 2},
+    {.hopper = false, .width = 64, .stages = 3, .bands = 2, .resident = 1},
+}};
+
 struct ProductVariant {
-  bool hopper;  // else warp-level
-  int width;
-  bool paired = false;
-  std::string tune;
+  TileShape shape;
 
-  auto operator<=>(const ProductVariant&) const = default;
-
-  TileShape shape() const;
-  unsigned threads() const;
+  bool operator<(const ProductVariant& other) const {
+    return std::tie(shape.hopper, shape.width) < std::tie(other.shape.hopper, other.shape.width);
+  }
   runtime::KernelSpec spec() const;
 };
 

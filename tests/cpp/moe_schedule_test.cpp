@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <tuple>
 #include <vector>
@@ -16,7 +17,7 @@ class MoeSchedule : public testing::Test {};
 
 template <int... kWidth>
 using Widths = testing::Types<std::integral_constant<int, kWidth>...>;
-using AllWidths = Widths<16, 64, 128, 192>;
+using AllWidths = Widths<16, 32, 48, 64, 96, 192>;
 TYPED_TEST_SUITE(MoeSchedule, AllWidths);
 
 TYPED_TEST(MoeSchedule, TilesPartAnExpertsRowsEvenly) {
@@ -48,11 +49,11 @@ struct Problem {
   int panels;
   int steps;
   int blocks;
-  bool split_steps;
+  int most_parts;
 
   friend std::ostream& operator<<(std::ostream& out, const Problem& problem) {
     return out << testing::PrintToString(problem.counts) << " rows, " << problem.panels << " panels, "
-               << problem.steps << " steps, " << problem.blocks << " blocks, split " << problem.split_steps;
+               << problem.steps << " steps, " << problem.blocks << " blocks, parts " << problem.most_parts;
   }
 };
 
@@ -61,8 +62,7 @@ Product product_of(const Problem& problem, const TileList& list) {
           .panels = problem.panels,
           .steps = problem.steps,
           .blocks = problem.blocks,
-          .split_steps = problem.split_steps,
-          .join_steps = 4};
+          .most_parts = problem.most_parts};
 }
 
 // The list as the routing kernel leaves it.
@@ -92,7 +92,7 @@ std::vector<std::vector<Work>> shares_of(const Problem& problem) {
   return shares;
 }
 
-std::vector<Problem> problems(int width, bool split_steps) {
+std::vector<Problem> problems(int width, int most_parts) {
   std::vector<int> ragged(50);
   for (int expert = 0; expert < std::ssize(ragged); ++expert) ragged[expert] = expert * expert % (2 * width);
   const std::vector<std::vector<int>> routings = {
@@ -100,27 +100,27 @@ std::vector<Problem> problems(int width, bool split_steps) {
   std::vector<Problem> all;
   for (const std::vector<int>& counts : routings) {
     for (const auto& [panels, steps] : {std::pair{1, 1}, {2, 3}, {8, 6}, {6, 16}, {1, 57}, {16, 112}}) {
-      for (const int blocks : {1, 7, 66, 132, 264})
-        all.push_back({counts, panels, steps, blocks, split_steps});
+      for (const int blocks : {1, 7, 66, 132, 264}) {
+        all.push_back({counts, panels, steps, blocks,
+                       can_split_steps(width) ? std::min(most_parts, steps) : most_parts});
+      }
     }
   }
   return all;
 }
 
-// The expert, the panel, the first row in the operand and among the expert's, and the number of rows.
-using Item = std::tuple<int, int, int, int, int>;
+// The expert, the panel, and a token's row in the operand and among the expert's.
+using Cell = std::tuple<int, int, int, int>;
 
-std::vector<Item> sorted_items(const Problem& problem, int width) {
-  const std::vector<ExpertRows> tiles = listed_tiles(problem.counts, width);
-  std::vector<Item> items;
-  for (int index = 0; index < std::ssize(tiles); ++index) {
-    const ExpertRows& entry = tiles[index];
-    const TokenTile tile = token_tile(entry.rows, width, index - entry.first_tile);
-    for (int panel = 0; panel < problem.panels; ++panel)
-      items.emplace_back(entry.expert, panel, entry.first_row + tile.first, tile.first, tile.rows);
+std::vector<Cell> sorted_cells(const Problem& problem) {
+  std::vector<Cell> cells;
+  for (const ExpertRows& entry : listed_tiles(problem.counts, std::numeric_limits<int>::max() / 2)) {
+    for (int panel = 0; panel < problem.panels; ++panel) {
+      for (int row = 0; row < entry.rows; ++row)
+        cells.emplace_back(entry.expert, panel, entry.first_row + row, row);
+    }
   }
-  std::ranges::sort(items);
-  return items;
+  return cells;
 }
 
 struct Part {
@@ -128,67 +128,72 @@ struct Part {
   Work work;
 };
 
-// In the order of the blocks.
-std::map<Item, std::vector<Part>> parts_by_item(const std::vector<std::vector<Work>>& shares) {
-  std::map<Item, std::vector<Part>> parts;
+// By the first of their cells, in the order of the blocks.
+std::map<Cell, std::vector<Part>> parts_by_item(const std::vector<std::vector<Work>>& shares) {
+  std::map<Cell, std::vector<Part>> parts;
   for (int block = 0; block < std::ssize(shares); ++block) {
     for (const Work& work : shares[block])
-      parts[{work.expert, work.panel, work.first_row, work.tile.first, work.tile.rows}].push_back(
-          {block, work});
+      parts[{work.expert, work.panel, work.first_row, work.tile.first}].push_back({block, work});
   }
   return parts;
 }
 
 void check_parts(const std::vector<Part>& parts, int steps) {
   int step = 0;
-  int block = parts[0].block;
-  for (const auto& [owner, work] : parts) {
+  int number = 0;
+  for (const auto& [block, work] : parts) {
     ASSERT_EQ(work.first_step, step);
     ASSERT_GT(work.steps, 0);
-    ASSERT_EQ(work.blocks, parts.size());
-    ASSERT_EQ(owner, block++);
-    ASSERT_TRUE(work.blocks == 1 || work.first_block == parts[0].block) << work.first_block;
+    ASSERT_EQ(work.tile.rows, parts[0].work.tile.rows);
+    ASSERT_EQ(work.parts, parts.size());
+    ASSERT_EQ(work.part, number++);
+    ASSERT_EQ(block - work.part, parts[0].block);
     step += work.steps;
   }
   ASSERT_EQ(step, steps);
 }
 
-TYPED_TEST(MoeSchedule, EveryStepOfEveryItemIsTakenOnceByTheBlocksThatItNames) {
+TYPED_TEST(MoeSchedule, EveryStepOfEveryTokenIsTakenOnceByTheBlocksThatItNames) {
   constexpr int kWidth = TypeParam::value;
-  for (const bool split_steps : {false, true}) {
-    for (const Problem& problem : problems(kWidth, split_steps)) {
+  for (const int most_parts : {1, 4, 28}) {
+    for (const Problem& problem : problems(kWidth, most_parts)) {
       SCOPED_TRACE(problem);
-      std::vector<Item> taken;
-      for (const auto& [item, parts] : parts_by_item(shares_of<kWidth>(problem))) {
-        taken.push_back(item);
-        ASSERT_TRUE(split_steps || parts.size() == 1);
+      std::vector<Cell> taken;
+      for (const auto& [first, parts] : parts_by_item(shares_of<kWidth>(problem))) {
+        const Work& work = parts[0].work;
+        ASSERT_TRUE(work.tile.rows > 0 && work.tile.rows <= kWidth && work.first_row % kGroupRows == 0);
+        ASSERT_LE(parts.size(), can_split_steps(kWidth) ? most_parts : 1);
         ASSERT_NO_FATAL_FAILURE(check_parts(parts, problem.steps));
+        for (int i = 0; i < work.tile.rows; ++i)
+          taken.emplace_back(work.expert, work.panel, work.first_row + i, work.tile.first + i);
       }
-      ASSERT_EQ(taken, sorted_items(problem, kWidth));
+      ASSERT_EQ(taken, sorted_cells(problem));
     }
   }
 }
 
-// A block has room for two partial sums.
-TYPED_TEST(MoeSchedule, OnlyABlocksFirstAndLastItemsAreShared) {
-  for (const Problem& problem : problems(TypeParam::value, true)) {
+// A block has room for one partial sum.
+TYPED_TEST(MoeSchedule, OnlyABlocksFirstItemIsShared) {
+  for (const Problem& problem : problems(TypeParam::value, 28)) {
     for (const std::vector<Work>& works : shares_of<TypeParam::value>(problem)) {
-      for (int i = 1; i + 1 < std::ssize(works); ++i) ASSERT_EQ(works[i].blocks, 1) << problem;
+      for (int i = 1; i < std::ssize(works); ++i) ASSERT_EQ(works[i].parts, 1) << problem;
     }
   }
 }
 
-TYPED_TEST(MoeSchedule, WholeItemsAreDealtEvenly) {
-  for (const Problem& problem : problems(TypeParam::value, false)) {
+TYPED_TEST(MoeSchedule, ItemsAreDealtEvenly) {
+  for (const Problem& problem : problems(TypeParam::value, 4)) {
     const auto shares = shares_of<TypeParam::value>(problem);
     const auto [fewest, most] = std::ranges::minmax_element(shares, {}, &std::vector<Work>::size);
     ASSERT_LE(most->size() - fewest->size(), 1) << problem;
   }
 }
 
-TEST(MoeSplitSteps, OneActiveExpertKeepsMostBlocksBusy) {
-  const Problem problem = {.counts = {0, 1}, .panels = 16, .steps = 56, .blocks = 132, .split_steps = true};
-  EXPECT_LT(std::ranges::count_if(shares_of<16>(problem), &std::vector<Work>::empty), problem.blocks / 4);
+TEST(MoeSplitItems, OneActiveExpertKeepsMostBlocksBusy) {
+  const Problem few_tokens = {.counts = {0, 1}, .panels = 16, .steps = 56, .blocks = 132, .most_parts = 14};
+  EXPECT_EQ(std::ranges::count_if(shares_of<48>(few_tokens), &std::vector<Work>::empty), 132 - 16 * 8);
+  const Problem many_tokens = {.counts = {0, 384}, .panels = 16, .steps = 56, .blocks = 132, .most_parts = 4};
+  EXPECT_EQ(std::ranges::count_if(shares_of<192>(many_tokens), &std::vector<Work>::empty), 132 - 32 * 4);
 }
 
 }  // namespace

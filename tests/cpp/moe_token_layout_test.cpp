@@ -17,13 +17,12 @@ class MoeTokenLayout : public testing::Test {
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kColumns = kSteps * kStepColumns;
 
-  static uint64_t label(int row, int column) { return 1 + row * kColumns + column; }
+  static uint16_t label(int row, int column) { return 1 + row * kColumns + column; }
 
   MoeTokenLayout() {
     for (int row = 0; row < kRows; ++row) {
       for (int column = 0; column < kColumns; ++column) {
-        const int place = column % kOctetColumns;
-        operand.quadruple(row, column - place, place % 2) |= label(row, column) << place / 2 * 16;
+        operand.chunk(row, column, column % 2)->values[column % kChunkSpan / 2] = label(row, column);
       }
     }
   }
@@ -35,7 +34,7 @@ class MoeTokenLayout : public testing::Test {
 // An instruction takes a block's even columns, and then its odd ones.
 int column_of(int block, int k) { return block * kBlockColumns + k % 16 * 2 + k / 16; }
 
-uint64_t value_at(const void* base, int byte) {
+uint16_t value_at(const void* base, int byte) {
   uint16_t value = 0;
   std::memcpy(&value, static_cast<const char*>(base) + byte, sizeof(value));
   return value;
@@ -61,7 +60,7 @@ TEST_F(MoeTokenLayout, FourChunksAreABlockInTheInstructionsOrder) {
     for (int row = 0; row < kRows; ++row) {
       TokenGroup* group = operand.group(block / kStepBlocks, row);
       for (int k = 0; k < kBlockColumns; ++k) {
-        const uint64_t* chunk = group->chunk(row % kGroupRows, block % kStepBlocks * 4 + k / 8);
+        const TokenChunk* chunk = group->chunk(row % kGroupRows, block % kStepBlocks * 4 + k / 8);
         ASSERT_EQ(value_at(chunk, k % 8 * 2), label(row, column_of(block, k)));
       }
     }

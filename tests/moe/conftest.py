@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("moe.harness", "moe.reference")
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "warp-level")]
 GPU_TILES = [
     pytest.param((name, width), id=f"{name}-{width}", marks=pytest.mark.gpu)
-    for name, widths in {"cuda": (16, 64, 128, 192), "warp-level": (16, 64)}.items()
+    for name, widths in {"cuda": (48, 96, 192), "warp-level": (16, 32, 64)}.items()
     for width in widths
 ]
 

@@ -157,16 +157,14 @@ class Case:
 def tiled_case(device, width, counts=None, **options):
     """A case that the GPU runs in tiles of this width, in which the first experts get `counts` routes.
 
-    The GPU chooses from shapes alone: the narrowest tile for up to 16 tokens, and otherwise by the routes for
-    each expert, with the wide ones only if there are experts enough to fill it. Ids of -1 make up the rest.
+    The GPU chooses from shapes alone: by the mean number of routes for each expert, and the widest tile only if
+    there are experts enough to fill the card. Ids of -1 make up the rest.
     """
     counts = counts or [1, width + 9, 0, width - 11]
-    share = {16: 8, 64: 40, 128: 96, 192: 160}[width]
-    experts = max(len(counts), -(-sum(counts) // share), 80 if width > 64 else 0)
-    top_k = -(-experts * share // 16) if width == 16 else 8 if width > 64 else 2
-    routes = 16 * top_k if width == 16 else experts * share
+    share = width // 16 * 10 - 2
+    experts = max(len(counts), -(-sum(counts) // share), 80 if width == 192 else 0)
     case = Case(device, 0, experts=experts, live=range(len(counts)), **options)
-    return case.route_counts(counts, routes - sum(counts), top_k)
+    return case.route_counts(counts, experts * share - sum(counts), top_k=8 if width == 192 else 2)
 
 
 def same(a, b):

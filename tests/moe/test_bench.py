@@ -136,9 +136,13 @@ def test_the_fp8_peer_computes_the_layer_within_its_operators_rules(monkeypatch,
 
 @pytest.mark.parametrize("active", [13 * MB, 50 * MB, 100 * MB, 4000 * MB])
 def test_twice_the_cache_is_read_between_two_uses_of_a_copy(active):
-    copies, laps = replay.rotation(active, 50 * MB)
+    copies, laps = replay.rotation(active, 4000 * MB, 50 * MB)
     assert (copies - 2) * active <= 100 * MB < (copies - 1) * active
     assert laps * copies * active >= 800 * MB
+
+
+def test_no_copy_is_read_twice_where_memory_allows():
+    assert replay.rotation(100 * MB, 200 * MB, 50 * MB) == (8, 1)
 
 
 def test_copies_share_no_memory_and_are_made_once():

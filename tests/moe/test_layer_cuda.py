@@ -183,10 +183,9 @@ class TestUnderTheSanitizer:
         reference.check(out, case.bounds())
 
     def test_a_tile(self, gpu_tile):
-        """The down projection has a pair of panels, and the other only one."""
         _, width = gpu_tile
         self.check(
-            tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=width in (16, 192))
+            tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=width in (16, 48, 192))
         )
 
     def test_a_sum_split_among_blocks(self, gpu_backend):

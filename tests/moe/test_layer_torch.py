@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 from moe.harness import PRECISIONS, Case, same
@@ -35,6 +34,8 @@ def test_one_compiled_graph_serves_any_number_of_tokens(device, shared):
 
     def model(x, ids, weights):
         return second(first(x[None], ids[None], weights[None])[0], ids, weights)
+
+    from torch._dynamo.testing import CompileCounterWithBackend  # slow, so not during collection
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)

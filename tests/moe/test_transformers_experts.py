@@ -1,5 +1,6 @@
 import copy
 import functools
+import importlib
 import json
 import shutil
 
@@ -11,9 +12,6 @@ from moe.checkpoint_files import PROJECTIONS, config_for, decode, random_layer, 
 from tilesieve.cli import main
 from tilesieve.nn import SparseExperts
 
-transformers = pytest.importorskip("transformers")
-SparseExpertsConfig = pytest.importorskip("tilesieve.integrations.transformers").SparseExpertsConfig
-load = transformers.AutoModelForCausalLM.from_pretrained
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
 EXPERTS, HIDDEN, INNER = 4, 64, 96
@@ -29,10 +27,25 @@ SETTINGS = {
 PROMPTS = torch.arange(3, 27).view(2, 12)
 
 
+def integration():
+    """Imported late, since during collection every worker would spend many seconds on it."""
+    pytest.importorskip("transformers")
+    return importlib.import_module("tilesieve.integrations.transformers")
+
+
+def transformers():
+    integration()
+    return importlib.import_module("transformers")
+
+
+def load(folder, **options):
+    return transformers().AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
 def random_model(family):
     """The weights are large enough for the experts to dominate the logits."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
+    config = transformers().AutoConfig.for_model(
         family,
         vocab_size=97,
         hidden_size=HIDDEN,
@@ -44,7 +57,7 @@ def random_model(family):
         eos_token_id=None,
         **SETTINGS[family],
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = transformers().AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         if ".experts." in name or name.endswith(".gate.weight"):
             parameter.data *= 5
@@ -121,7 +134,7 @@ def test_logits_and_generation_match_the_dequantised_model(folders, device, fami
     choice = (
         {}
         if quantize_activations
-        else {"quantization_config": SparseExpertsConfig(quantize_activations=False)}
+        else {"quantization_config": integration().SparseExpertsConfig(quantize_activations=False)}
     )
     model, report = load(compressed, dtype=torch.float32, output_loading_info=True, **choice)
     assert not any(report.values())
@@ -173,7 +186,7 @@ def test_the_experts_stay_in_memory_when_the_rest_is_offloaded(folders, tmp_path
 @pytest.mark.parametrize("options", [(), ("--no-quantize-activations",)])
 def test_save_pretrained_writes_the_same_checkpoint(folders, tmp_path, family, options):
     _, compressed = folders(family, *options)
-    choice = SparseExpertsConfig(quantize_activations=not options)
+    choice = integration().SparseExpertsConfig(quantize_activations=not options)
     model = copy.deepcopy(load(folders(family)[1], quantization_config=choice))
     model.save_pretrained(tmp_path)
     assert read_entries(tmp_path) == read_entries(compressed)
@@ -214,7 +227,10 @@ def test_what_does_not_fit_the_model_is_refused(folders, tmp_path):
     with pytest.raises(ValueError, match=r"layer 1 .* has no routed experts"):
         load(foreign_checkpoint(folders, tmp_path, mlp_only_layers=[])[0])
     with pytest.raises(ValueError, match="tilesieve compress"):
-        load(folders("mixtral")[0], quantization_config=SparseExpertsConfig(quantize_activations=True))
+        load(
+            folders("mixtral")[0],
+            quantization_config=integration().SparseExpertsConfig(quantize_activations=True),
+        )
 
 
 def test_a_damaged_checkpoint_is_refused_by_name(folders, tmp_path):
@@ -237,7 +253,7 @@ def test_other_compressed_tensors_checkpoints_go_their_usual_way(monkeypatch, fo
     quantization = config_for("dense")["quantization_config"] | {"format": format_}
     quantization["config_groups"]["group_0"]["weights"]["group_size"] = group_size
     monkeypatch.setattr(
-        transformers.CompressedTensorsConfig, "__init__", lambda self, **given: vars(self).update(given)
+        transformers().CompressedTensorsConfig, "__init__", lambda self, **given: vars(self).update(given)
     )
-    config = transformers.quantizers.AutoQuantizationConfig.from_dict(quantization)
-    assert (type(config), vars(config)) == (transformers.CompressedTensorsConfig, quantization)
+    config = transformers().quantizers.AutoQuantizationConfig.from_dict(quantization)
+    assert (type(config), vars(config)) == (transformers().CompressedTensorsConfig, quantization)

@@ -1,0 +1,51 @@
+// mma.sp: a warp's strips of weights times groups of tokens, both by way of registers.
+#pragma once
+
+#include "moe/dequantize.cuh"
+
+namespace tilesieve::moe {
+
+TS_DEVICE uint4 load_block(TokenGroup& group, int block) {
+  const uint32_t lane = lane_index();
+  uint4 columns;
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(columns.x), "=r"(columns.y), "=r"(columns.z), "=r"(columns.w)
+               : "r"(shared_address(group.chunk(lane % kGroupRows, 4 * block + lane / kGroupRows)))
+               : "memory");
+  return columns;
+}
+
+template <int kSelector>
+TS_DEVICE void add_sparse_product(float* sums, const SparseFragment& weights, uint4 tokens) {
+  const auto& [a, b, c, d] = weights.pairs;
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a), "r"(b), "r"(c), "r"(d), "r"(tokens.x), "r"(tokens.y), "r"(tokens.z), "r"(tokens.w),
+        "r"(weights.metadata), "n"(kSelector));
+}
+
+// Adds one step, for the first kTokens tokens. Each load of tokens serves all the warp's strips.
+template <int kTokens, class Sums, int kBands, int kWidth>
+TS_DEVICE void multiply_as_warp(Sums (&sums)[kBands], Stage<kWidth>& stage, const LanePlace& place) {
+  PackedStrip strips[kBands];
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) strips[band] = {stage, place, band};
+#pragma unroll
+  for (int block = 0; block < kStepBlocks; ++block) {
+    SparseFragment weights[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) weights[band] = strips[band].fragment(block);
+#pragma unroll
+    for (int group = 0; group < kTokens / kGroupRows; ++group) {
+      const uint4 columns = load_block(stage.tokens[group], block);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        const auto add = block % 2 == 0 ? add_sparse_product<0> : add_sparse_product<1>;
+        add(&sums[band](group, 0, 0), weights[band], columns);
+      }
+    }
+  }
+}
+
+}  // namespace tilesieve::moe
