@@ -80,7 +80,7 @@ struct CombineParams {
 };
 
 struct ProductOutput {
-  enum class Kind : int {
+  enum class Kind : cuda::std::uint8_t {
     kRows,           // the product itself
     kTokens,         // activated, for the next product
     kRoundedTokens,  // the same through NVFP4
@@ -132,7 +132,8 @@ struct TileShape {
   // On Hopper two more warps fetch. They come as a whole warpgroup where the others need its registers.
   TS_PORTABLE constexpr bool lends_registers() const { return hopper && bands > 1; }
   TS_PORTABLE constexpr int threads() const {
-    return warpgroups() * kBandThreads + (lends_registers() ? kBandThreads : hopper ? kBandThreads / 2 : 0);
+    const int fetching = lends_registers() ? kBandThreads : kBandThreads / 2;
+    return warpgroups() * kBandThreads + (hopper ? fetching : 0);
   }
 
   // The copy engine writes the rows of wide tiles. For a few rows it would take longer to start.

@@ -157,8 +157,8 @@ class Case:
 def tiled_case(device, width, counts=None, **options):
     """A case that the GPU runs in tiles of this width, in which the first experts get `counts` routes.
 
-    The GPU chooses from shapes alone: by the mean number of routes for each expert, and the widest tile only if
-    there are experts enough to fill the card. Ids of -1 make up the rest.
+    The GPU chooses from shapes alone: by the mean number of routes for each expert, and the widest tile only
+    if there are experts enough to fill the card. Ids of -1 make up the rest.
     """
     counts = counts or [1, width + 9, 0, width - 11]
     share = width // 16 * 10 - 2
