@@ -54,7 +54,8 @@ layer built on them could take. The FP8 peer's operands are quantised beforehand
 On a GPU a sample is one replay of a CUDA graph, divided by the calls in it. Those cycle through copies
 of the layer, so that more than twice the L2 cache of other weights is read between two uses of one.
 As far as 6 GB for each format allow, no copy is used twice within 16 times the cache.
-On the CPU a sample is one call, and the caches are not cleared.
+On the CPU a sample is one call, and the caches are not cleared. W4A4 mostly follows a peer there,
+whose OpenMP threads still spin on the cores; that, and not its quantising, is why it trails W4A16.
 
 The check recomputes 256 tokens in float64, rounding and quantising where the layer does, and compares
 them with what the graph wrote. The worst row may err by 2e-2; by 0.1 in W4A4, where one rounding can
