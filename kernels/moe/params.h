@@ -125,7 +125,7 @@ struct TileShape {
   int width;     // the most tokens
   int stages;    // steps in shared memory
   int bands;     // for each warpgroup
-  int resident;  // blocks on an SM
+  int resident;  // blocks on an SM, where its shared memory allows
 
   TS_PORTABLE constexpr int warpgroups() const { return kPanelBands / bands; }
 

@@ -108,8 +108,11 @@ class Sm80Product {
   uint32_t groups_;
 };
 
+// Where shared memory holds only one block, that block may have all the registers.
+inline constexpr bool kSmHoldsTwoBlocks = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200;
+
 template <TileShape kShape>
-__global__ void __launch_bounds__(kShape.threads(), kShape.resident)
+__global__ void __launch_bounds__(kShape.threads(), kSmHoldsTwoBlocks ? kShape.resident : 1)
     sm80_product(const __grid_constant__ ProductParams params) {
   using Kernel = Sm80Product<kShape>;
   extern __shared__ __align__(1024) unsigned char memory[];

@@ -36,7 +36,8 @@ int most_parts(int width, int steps) {
 Tiling::Tiling(const runtime::Device& device, const Load& load, int fewest_panels)
     : load_(load),
       shape_(shape_for(device, load, fewest_panels)),
-      blocks_(device.sm_count * shape_.resident) {}
+      blocks_(device.sm_count *
+              std::clamp(device.max_shared_bytes / shape_.shared_bytes(), 1, shape_.resident)) {}
 
 int Tiling::most_tiles() const {
   return std::min(load_.experts, load_.most_rows) + load_.most_rows / shape_.width;
