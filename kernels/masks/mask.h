@@ -73,7 +73,7 @@ concept AttentionMask =
       M::kQueryTile;
       M::kKeyTile;
 
-      // Where tiles lie: tilings with count(), origin(tile) and token(tile, slot).
+      // Where tiles lie: tilings with count() and token(tile, slot).
       mask.queries().token(i, i);
       mask.keys().token(i, i);
 

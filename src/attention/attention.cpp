@@ -3,7 +3,7 @@
 
 #include "attention/checks.h"
 #include "attention/cpu.h"
-#include "attention/hopper.h"
+#include "attention/gpu.h"
 #include "runtime/workspace.h"
 
 namespace tilesieve {
@@ -14,12 +14,12 @@ using attention::Gradients;
 using attention::Problem;
 using attention::Results;
 namespace cpu = attention::cpu;
-namespace hopper = attention::hopper;
+namespace gpu = attention::gpu;
 
 bool on_cpu(const Problem& problem) { return problem.device.device_type == kDLCPU; }
 
 std::size_t forward_workspace(const Problem& problem) {
-  return on_cpu(problem) ? cpu::forward_workspace(problem) : hopper::forward_workspace(problem);
+  return on_cpu(problem) ? cpu::forward_workspace(problem) : gpu::forward_workspace(problem);
 }
 
 struct BackwardCall {
@@ -35,7 +35,7 @@ struct BackwardCall {
 
   std::size_t workspace() const {
     return on_cpu(problem) ? cpu::backward_workspace(problem)
-                           : hopper::backward_workspace(problem, results, gradients);
+                           : gpu::backward_workspace(problem, results, gradients);
   }
 };
 
@@ -53,7 +53,7 @@ void attention_forward(const AttentionInputs& inputs, const AttentionOutputs& ou
   if (on_cpu(problem)) {
     cpu::forward(problem, results, workspace);
   } else {
-    hopper::forward(problem, results, workspace, stream);
+    gpu::forward(problem, results, workspace, stream);
   }
 }
 
@@ -69,7 +69,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   if (on_cpu(call.problem)) {
     cpu::backward(call.problem, call.results, call.gradients, workspace);
   } else {
-    hopper::backward(call.problem, call.results, call.gradients, workspace, stream);
+    gpu::backward(call.problem, call.results, call.gradients, workspace, stream);
   }
 }
 

@@ -3,13 +3,13 @@
 
 #include <cstdint>
 
-#include "masks/mask.h"
+#include "masks/window.h"
 #include "runtime/element_type.h"
 #include "tilesieve/attention.h"
 
 namespace tilesieve::attention {
 
-enum class MaskKind : std::uint8_t { kDense, kCausal, kIntervals };
+enum class MaskKind : std::uint8_t { kDense, kCausal, kIntervals, kNeighborhood };
 
 // A [batch, tokens, heads, size] operand. Strides count elements.
 struct Operand {
@@ -47,6 +47,12 @@ struct Problem {
   Operand v;
   const void* sink;  // null if absent
   std::int64_t sink_stride;
+
+  // For MaskKind::kNeighborhood, where both lengths are the grid's tokens.
+  Neighborhood neighborhood = {};
+  Operand extra_k = {};
+  Operand extra_v = {};
+  const void* bias = nullptr;  // wide and contiguous: [heads, neighborhood.offsets()]
 };
 
 struct Results {
@@ -62,6 +68,32 @@ struct Gradients {
   Operand d_v;
   void* d_sink;  // null if not wanted
   bool deterministic;
+
+  Operand d_extra_k = {};
+  Operand d_extra_v = {};
+  void* d_bias = nullptr;  // like the bias; null if not wanted
+};
+
+// One product of unfused neighborhood attention, which writes one of its three operands. `slots` has a
+// channel for each key of a query's window, row by row. Those past a causal window's end are neither read nor
+// written.
+struct WindowProduct {
+  enum class Target : std::uint8_t {
+    kSlots,    // the dot product of the query and the key
+    kQueries,  // the sum of a query's keys, each times its slot
+    kKeys,     // the sum of a key's queries, each times its slot
+  };
+
+  DLDevice device;
+  ElementType element;
+  Target target;
+  int batch;
+  int heads;
+  int size;
+  Neighborhood neighborhood;  // with no extra or missing keys
+  Operand queries;
+  Operand keys;
+  Operand slots;
 };
 
 }  // namespace tilesieve::attention
