@@ -1,9 +1,13 @@
+import fcntl
 import os
 
 import pytest
 import torch
 
+from backends import GPU_BACKENDS, use
 from tilesieve._native import library
+
+pytest.register_assert_rewrite("attention.harness", "neighborhood.harness")
 
 
 def pytest_addoption(parser):
@@ -35,3 +39,33 @@ def debug_switch(request):
     library().set_debug_enabled(getattr(request, "param", True))
     yield
     library().set_debug_enabled(before)
+
+
+@pytest.fixture(params=["cpu", *GPU_BACKENDS])
+def backend(request):
+    """The device: the CPU, the GPU as it chooses, and the GPU with its warp-level kernels forced."""
+    yield from use(request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
+    yield from use(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    """Parallel workers share one GPU, so none may keep the gigabytes that a large reference took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def most_of_the_gpu(tmp_path_factory):
+    """Lets parallel workers take turns with tests that need tens of gigabytes."""
+    with (tmp_path_factory.getbasetemp().parent / "tilesieve-gpu-memory.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if torch.cuda.get_device_properties().total_memory < 60e9:
+            pytest.skip("needs a GPU with 60 GB")
+        yield
+        torch.cuda.empty_cache()

@@ -7,21 +7,38 @@ from tilesieve._native import version as _version
 
 if TYPE_CHECKING:
     from tilesieve import compat, masks, nn
-    from tilesieve.torch import attention
+    from tilesieve.torch import (
+        attention,
+        joint_attention,
+        merge_attentions,
+        neighborhood_attention,
+        neighborhood_scores,
+        neighborhood_sum,
+    )
 
-__all__ = ["__version__", "attention", "compat", "masks", "nn"]
+__all__ = [
+    "__version__",
+    "attention",
+    "compat",
+    "joint_attention",
+    "masks",
+    "merge_attentions",
+    "neighborhood_attention",
+    "neighborhood_scores",
+    "neighborhood_sum",
+    "nn",
+]
 __version__ = _version()
 
 # Everything loads on first use, so that importing the package needs no framework.
 _SUBMODULES = ("compat", "masks", "nn")
-_OPERATORS = ("attention",)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:
             return _import_module(f"tilesieve.{name}")
-        if name in _OPERATORS:
+        if name in __all__:
             globals()[name] = getattr(_import_module("tilesieve.torch"), name)
             return globals()[name]
         raise AttributeError(f"module 'tilesieve' has no attribute {name!r}")

@@ -1,15 +1,20 @@
 // Turns the public arguments into what the back ends take, or throws InvalidArgument.
 #pragma once
 
-#include "attention/problem.h"
+#include "attention/tensor_checks.h"
 
 namespace tilesieve::attention {
 
-enum class Access : std::uint8_t { kRead, kWrite };
-
 Problem checked_problem(const AttentionInputs& inputs);
 Results checked_results(const Problem& problem, const AttentionOutputs& outputs, Access access);
-Gradients checked_gradients(const Problem& problem, const AttentionInputs& inputs,
-                            const AttentionGradients& gradients);
+Gradients checked_gradients(const Problem& problem, const AttentionGradients& gradients);
+
+inline OperandShape key_shape(const Problem& problem, int keys) {
+  return {problem.batch, keys, problem.kv_heads, problem.head_size};
+}
+
+inline OperandShape value_shape(const Problem& problem, int keys) {
+  return {problem.batch, keys, problem.kv_heads, problem.value_size};
+}
 
 }  // namespace tilesieve::attention

@@ -1,5 +1,6 @@
 #include "attention/cpu.h"
 
+#include "attention/box_plan.h"
 #include "attention/cpu/backward.h"
 #include "attention/cpu/forward.h"
 #include "masks/dense.h"
@@ -11,9 +12,20 @@ namespace {
 constexpr int kQueryTile = planned_query_tile(0);
 constexpr int kKeyTile = kIntervalKeyTile;
 
+template <template <class, class> class Pass, class T, int kQueries, int kKeys>
+auto neighborhood_pass(const Context<T>& context) {
+  using Mask = NeighborhoodMask<kQueries, kKeys>;
+  const Placement keys =
+      std::is_same_v<Pass<T, Mask>, Forward<T, Mask>> ? Placement::kFloating : Placement::kFixed;
+  return Pass<T, Mask>(context, plan_boxes(context.problem.neighborhood, kQueries, kKeys, keys));
+}
+
 template <template <class, class> class Pass, class T, class Use>
 auto with_pass_in(const Problem& problem, Use use) {
   const Context<T> context{problem, supported_kernels<T>().front()};
+  if (problem.mask_kind == MaskKind::kNeighborhood) {
+    return use(neighborhood_pass<Pass, T, 128, 64>(context));
+  }
   if (problem.mask_kind == MaskKind::kIntervals) {
     return use(Pass<T, IntervalMask<kQueryTile, kKeyTile>>(context, problem.mask));
   }

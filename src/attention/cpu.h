@@ -12,4 +12,6 @@ std::size_t backward_workspace(const Problem& problem);
 void backward(const Problem& problem, const Results& results, const Gradients& gradients,
               Workspace workspace);
 
+void multiply(const WindowProduct& product);
+
 }  // namespace tilesieve::attention::cpu

@@ -1,16 +1,10 @@
 // Exports for masked attention. Each takes the same ten inputs, then its own arguments.
 #include "tilesieve/attention.h"
 
-#include "ffi/common.h"
+#include "ffi/attention.h"
 
 namespace tilesieve::ffi {
 namespace {
-
-using OptionalTensor = Optional<TensorView>;
-
-std::optional<double> value_of(const Optional<double>& number) {
-  return number.has_value() ? std::optional(number.value()) : std::nullopt;
-}
 
 // Gathers the leading arguments into the AttentionInputs that Function takes.
 template <auto Function>
@@ -33,12 +27,6 @@ struct WithInputs<Function> {
     return Function(inputs, rest...);
   }
 };
-
-Workspace workspace_beside(const Tensor& q, TensorView workspace) {
-  runtime::require(workspace.device() == q.device, "workspace is on ", workspace.device(),
-                   ", but must be on q's device, ", q.device);
-  return workspace_of(workspace);
-}
 
 void forward(const AttentionInputs& inputs, TensorView out, TensorView lse, TensorView workspace) {
   attention_forward(inputs, {view(out), view(lse)}, workspace_beside(inputs.q, workspace),

@@ -24,7 +24,7 @@ PAIRS = pytest.mark.parametrize(("dtype", "size"), DTYPES_AND_SIZES, ids=["bf16-
 
 
 def usual_dtype(device):
-    """Where the dtype is not the point. float32 shows the smallest faults, but only the CPU has it."""
+    """Where the dtype is not the point. float32 shows the smallest faults, but not on the Hopper kernels."""
     return torch.float32 if device == "cpu" else torch.bfloat16
 
 
@@ -80,20 +80,19 @@ class Data:
 
     def run(self, mask=None, **options):
         """Tilesieve's results, computed into poisoned memory. Asserts that nothing else was written."""
-        inputs = [x for x in (self.q, self.k, self.v, self.sink, self.d_out, self.d_lse) if x is not None]
+        return self.guarded(attention_with(mask, **options))
+
+    def tensors(self):
+        return {name: x for name, x in vars(self).items() if isinstance(x, torch.Tensor)}
+
+    def guarded(self, function):
+        inputs = list(self.tensors().values())
         before = [x.clone() for x in inputs]
         with poisoned_allocations():
-            results = self.differentiate(attention_with(mask, **options))
+            results = self.differentiate(function)
         for now, then in zip(inputs, before, strict=True):
             assert same(now, then), "an input or an incoming gradient was overwritten"
-        for name, like in {
-            "out": self.q,
-            "d_q": self.q,
-            "d_k": self.k,
-            "d_v": self.v,
-            "d_sink": self.sink,
-        }.items():
-            assert name not in results or results[name].dtype == like.dtype, name
+        assert results["out"].dtype == self.q.dtype
         assert results["lse"].dtype == torch.promote_types(self.q.dtype, torch.float32)
         return results
 

@@ -1,7 +1,8 @@
 """Attention in plain PyTorch, and a row-by-row comparison with it. Nothing here uses Tilesieve.
 
 Tensors are [batch, tokens, heads, size]. `visible` is None, or bool [batch or 1, mask heads, queries, keys].
-Results travel as a dict with some of the keys out, lse, d_q, d_k, d_v and d_sink.
+Results travel as a dict with some of the keys out, lse, d_q, d_k, d_v, d_sink and d_bias.
+A `bias` is [heads, entries]; `entries` is [queries, keys], and holds each pair's, or -1.
 """
 
 import functools
@@ -9,52 +10,70 @@ import math
 
 import torch
 
+# A GPU multiplies float32 as three TF32 products, and truncates their sums.
+GPU_FLOAT32_UNIT = 2.0**-20
+
 
 def causal(queries, keys, device="cpu"):
     """`visible` for causal attention, aligned bottom-right."""
     return torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
-def attention(q, k, v, visible=None, *, scale=None, sink=None, softcap=None, dtype=torch.float64):
+def attention(
+    q,
+    k,
+    v,
+    visible=None,
+    *,
+    scale=None,
+    sink=None,
+    softcap=None,
+    bias=None,
+    entries=None,
+    dtype=torch.float64,
+):
     """(out, lse), both differentiable, with every intermediate rounded to `dtype`."""
-    scores = masked_scores(q.to(dtype), k.to(dtype), visible, scale, softcap)
+    scores = masked_scores(q.to(dtype), k.to(dtype), visible, scale, softcap, _cast(bias, dtype), entries)
     probabilities, lse = softmax(scores, sink)
     return _matmul(probabilities, heads_first(v.to(dtype), q.shape[2])).transpose(1, 2), lse
 
 
-def differentiate(function, q, k, v, *, sink=None, d_out=None, d_lse=None):
-    """The results of `function(q, k, v, sink) -> (out, lse)`, with gradients if d_out or d_lse is given."""
-    inputs = {"d_q": q, "d_k": k, "d_v": v, "d_sink": sink}
+def differentiate(function, q, k, v, *, sink=None, d_out=None, d_lse=None, **more):
+    """The results of `function(q, k, v, sink, **more) -> (out, lse)`, with gradients if there is a seed."""
+    inputs = {"q": q, "k": k, "v": v, "sink": sink}
     backward = d_out is not None or d_lse is not None
-    leaves = {name: x.detach().requires_grad_(backward) for name, x in inputs.items() if x is not None}
-    out, lse = function(*(leaves.get(name) for name in inputs))
+    leaves = {
+        name: x.detach().requires_grad_(backward) for name, x in (inputs | more).items() if x is not None
+    }
+    out, lse = function(*map(leaves.get, inputs), **{name: leaves.get(name) for name in more})
     results = {"out": out.detach(), "lse": lse.detach()}
     if backward:
         outputs, seeds = zip(
             *((y, d.to(y.dtype)) for y, d in [(out, d_out), (lse, d_lse)] if d is not None), strict=True
         )
         gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
-        results.update(zip(leaves, gradients, strict=True))
+        results.update(zip((f"d_{name}" for name in leaves), gradients, strict=True))
     return results
 
 
-def evaluate(q, k, v, visible=None, *, scale=None, sink=None, softcap=None, d_out=None, d_lse=None, dtype):
+def evaluate(q, k, v, visible=None, *, sink=None, bias=None, d_out=None, d_lse=None, dtype, **options):
     """The results of `attention` in `dtype`."""
 
-    def function(q, k, v, sink):
-        return attention(q, k, v, visible, scale=scale, sink=sink, softcap=softcap, dtype=dtype)
+    def function(q, k, v, sink, bias):
+        return attention(q, k, v, visible, sink=sink, bias=bias, dtype=dtype, **options)
 
     inputs = (x.to(dtype) for x in (q, k, v))
-    return differentiate(function, *inputs, sink=_cast(sink, dtype), d_out=d_out, d_lse=d_lse)
+    return differentiate(
+        function, *inputs, sink=_cast(sink, dtype), bias=_cast(bias, dtype), d_out=d_out, d_lse=d_lse
+    )
 
 
-def check(results, q, k, v, visible=None, *, scale=None, sink=None, softcap=None, d_out=None, d_lse=None):
-    """Asserts that each row of each result is close to float64.
+def check(results, q, k, v, visible=None, **problem):
+    """Asserts that each row of each result is close to float64. `problem` is as for `evaluate`.
 
     A row may err twice as much as plain PyTorch does in q's dtype. PyTorch is sometimes lucky in a row, so
     it may also err as much as rounding explains: see `_rounding_floors`.
     """
-    problem = {"scale": scale, "softcap": softcap, "sink": sink, "d_out": d_out, "d_lse": d_lse}
     parts = list(_by_kv_head(q, k, v, visible, **problem))
     exact_parts = [evaluate(**part, dtype=torch.float64) for part in parts]
     with torch.no_grad():
@@ -79,7 +98,7 @@ def check(results, q, k, v, visible=None, *, scale=None, sink=None, softcap=None
     assert not faults, "\n".join(["attention differs from float64:", *faults])
 
 
-def _by_kv_head(q, k, v, visible, *, sink, d_out, d_lse, **options):
+def _by_kv_head(q, k, v, visible, *, sink=None, bias=None, d_out=None, d_lse=None, **options):
     """The arguments of `evaluate` for one KV head at a time, which bounds its memory."""
     heads, group = q.shape[2], q.shape[2] // k.shape[2]
     for kv_head in range(k.shape[2]):
@@ -93,6 +112,7 @@ def _by_kv_head(q, k, v, visible, *, sink, d_out, d_lse, **options):
             "v": v[:, :, kv_head, None],
             "visible": own_visible,
             "sink": None if sink is None else sink[own],
+            "bias": None if bias is None else bias[own],
             "d_out": None if d_out is None else d_out[:, :, own],
             "d_lse": None if d_lse is None else d_lse[:, own],
             **options,
@@ -109,12 +129,14 @@ def heads_first(x, heads):
     return x.transpose(1, 2).repeat_interleave(heads // x.shape[2], dim=1)
 
 
-def masked_scores(q, k, visible, scale, softcap):
+def masked_scores(q, k, visible, scale, softcap, bias=None, entries=None):
     """[batch, heads, queries, keys], with -inf where a pair is hidden."""
     heads = q.shape[2]
     scores = _matmul(heads_first(q, heads), heads_first(k, heads).mT) * _scale(q, scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + torch.nn.functional.pad(bias, (0, 1))[:, entries]
     if visible is None:
         return scores
     if visible.shape[1] > 1:
@@ -146,7 +168,9 @@ def _cast(x, dtype):
     return None if x is None else x.to(dtype)
 
 
-def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_lse):
+def _rounding_floors(
+    exact, q, k, v, visible, *, sink, bias, d_out, d_lse, scale=None, softcap=None, entries=None
+):
     """How far rounding can move each element of the results of one KV head.
 
     The model is a tiled kernel that sums in a wide type, rounds the probabilities, the scores' gradients and
@@ -154,13 +178,15 @@ def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_
     counts at its worst, which is over twice its standard deviation, and the sum gets a margin on top.
     """
     narrow = torch.finfo(q.dtype)
-    unit = narrow.eps / 2
+    unit = GPU_FLOAT32_UNIT if q.is_cuda and narrow.bits == 32 else narrow.eps / 2
     wide_unit = 2.0**-22 if narrow.bits == 16 else unit  # tensor cores truncate their float32 sums
     underflow = max(narrow.smallest_normal * unit, 1e-27)
     margin = 1.5
 
     scale, heads = _scale(q, scale), q.shape[2]
-    scores = masked_scores(q.double(), k.double(), visible, scale, softcap)
+    scores = masked_scores(
+        q.double(), k.double(), visible, scale, softcap, _cast(bias, torch.float64), entries
+    )
     p, lse = softmax(scores, sink)
     seen = scores > -math.inf
     scores, lse = scores.nan_to_num(neginf=0), lse.nan_to_num(neginf=0)[..., None]
@@ -169,7 +195,7 @@ def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_
     # An error in a score or in the LSE is a relative error in a probability.
     score_error = 4 * wide_unit * abs(scale) * _lengths(q) * _lengths(k).mT
     tanh_error = 2.0**-11 if softcap is not None and narrow.bits == 16 else 0  # as in a GPU's instruction
-    score_error = score_error + tanh_error * scores.abs()
+    score_error = score_error + (tanh_error + (0 if bias is None else 2 * wide_unit)) * scores.abs()
     lse_error = (p * score_error).sum(-1, keepdim=True) + 4 * wide_unit * (2 + lse.abs())
     relative_variance = unit**2 + score_error**2 + lse_error**2
     p_variance = relative_variance * p**2 + seen * underflow**2
@@ -197,6 +223,11 @@ def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_
     d_p = d_out @ v.mT - delta
     d_p_error = 2 * wide_unit * _lengths(d_out) * _lengths(v).mT
     d_s_variance = p_variance * (slope * d_p) ** 2 + p**2 * ((slope_error * d_p) ** 2 + d_p_error**2)
+    if bias is not None:
+        variance = d_s_variance + delta_variance * p**2 + seen * underflow**2
+        floors["d_bias"] = _bias_floor(
+            exact["d_bias"], bias.dtype, entries, variance, (wide_unit * p * d_p) ** 2, seen
+        )
     d_s_variance = scale**2 * d_s_variance + seen * (max(1, abs(scale)) * underflow) ** 2
     weights = scale * p * slope  # of delta in the scores' gradients
 
@@ -211,14 +242,26 @@ def _rounding_floors(exact, q, k, v, visible, *, scale, softcap, sink, d_out, d_
     return floors
 
 
+def _bias_floor(exact, dtype, entries, variance, sum_variance, seen):
+    """An entry is a row of its own, with no average over channels to tame it: hence a wide margin."""
+
+    def by_entry(pairs):
+        sums = pairs.new_zeros(exact.shape[0], exact.shape[1] + 1)
+        return sums.index_add_(1, entries.flatten() + 1, pairs.sum(0).flatten(1))[:, 1:]
+
+    # Terms may be added one at a time, each to a sum as large as all of them together.
+    variance = by_entry(variance) + by_entry(seen.double()) * by_entry(sum_variance)
+    return 3 * variance.sqrt() + torch.finfo(dtype).eps * exact.abs() + torch.finfo(dtype).smallest_normal
+
+
 def _lengths(x):
     return x.norm(dim=-1, keepdim=True)
 
 
 def _as_rows(name, x):
     """[batch, heads, rows, channels]."""
-    if name == "d_sink":
-        return x.view(1, -1, 1, 1)
+    if name in ("d_sink", "d_bias"):
+        return x.reshape(1, len(x), -1, 1)
     return x[..., None] if name == "lse" else x.transpose(1, 2)
 
 

@@ -1,6 +1,7 @@
 """PyTorch modules."""
 
+from tilesieve.nn._neighborhood_attention import NeighborhoodAttention
 from tilesieve.nn._sparse_experts import SparseExperts
 from tilesieve.torch._workspace import Workspace
 
-__all__ = ["SparseExperts", "Workspace"]
+__all__ = ["NeighborhoodAttention", "SparseExperts", "Workspace"]

@@ -1,5 +1,16 @@
 """The PyTorch front end."""
 
 from tilesieve.torch._attention import attention
+from tilesieve.torch._joint import joint_attention
+from tilesieve.torch._merge import merge_attentions
+from tilesieve.torch._neighborhood import neighborhood_attention
+from tilesieve.torch._unfused import neighborhood_scores, neighborhood_sum
 
-__all__ = ["attention"]
+__all__ = [
+    "attention",
+    "joint_attention",
+    "merge_attentions",
+    "neighborhood_attention",
+    "neighborhood_scores",
+    "neighborhood_sum",
+]

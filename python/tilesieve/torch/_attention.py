@@ -2,33 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from tilesieve.torch._library import library_for
 from tilesieve.torch._masks import Mask
-
-_operators = torch.library.Library("tilesieve", "FRAGMENT")
-
-# Both operators, and the library's functions, take these in this order.
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? mask, SymInt mask_queries, SymInt mask_keys, "
-    "bool causal, float? scale, float? softcap"
-)
-_TENSOR_INPUTS = 5
-
-_operators.define(f"attention({_INPUTS}) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
-_operators.define(
-    f"attention_backward(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool sink_gradient, {_INPUTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor?)",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-_forward_operator = torch.ops.tilesieve.attention.default
-_backward_operator = torch.ops.tilesieve.attention_backward.default
+from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
+from tilesieve.torch._passes import Pass, register, run_backward
 
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
@@ -105,33 +87,21 @@ def attention(
     else:
         raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
     for name, x in ("q", q), ("k", k), ("v", v), ("sink", q if sink is None else sink):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
+        require_tensor(name, x)
 
-    device_type = "cuda" if q.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        q, k, v = (_autocast(x, torch.get_autocast_dtype(device_type)) for x in (q, k, v))
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = (autocast(x, dtype) for x in (q, k, v))
     if sink is not None and sink.is_floating_point():
-        sink = sink.to(_wide_dtype(q))
+        sink = sink.to(wide_dtype(q))
 
-    # The operator would only call back into its autograd kernel, so an eager call starts there.
-    call = _forward_operator if torch.compiler.is_compiling() else _forward_with_autograd
-    results: tuple[Tensor, Tensor] = call(q, k, v, sink, *mask_arguments, causal, scale, softcap)
+    results = _call(q, k, v, sink, *mask_arguments, causal, scale, softcap)
     return results if return_lse else results[0]
-
-
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
-
-
-def _wide_dtype(q: Tensor) -> torch.dtype:
-    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def _empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     batch, queries, heads, _ = q.shape
     out = q.new_empty(batch, queries, heads, v.shape[3])
-    return out, q.new_empty(batch, heads, queries, dtype=_wide_dtype(q))
+    return out, q.new_empty(batch, heads, queries, dtype=wide_dtype(q))
 
 
 def _empty_gradients(lse: Tensor, sink_gradient: bool, q: Tensor, k: Tensor, v: Tensor) -> _Gradients:
@@ -154,16 +124,7 @@ def _backward(
     native = library_for(out)
     gradients = _empty_gradients(lse, sink_gradient, *inputs[:3])
     arguments = (*inputs, out, lse, d_out, d_lse, *gradients)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    try:
-        workspace_bytes = native.attention_backward_workspace(*arguments, deterministic)
-    except NotImplementedError as refusal:
-        if not (deterministic and torch.is_deterministic_algorithms_warn_only_enabled()):
-            raise
-        deterministic = False
-        workspace_bytes = native.attention_backward_workspace(*arguments, deterministic)
-        warnings.warn(str(refusal), stacklevel=1)
-    native.attention_backward(*arguments, deterministic, out.new_empty(workspace_bytes, dtype=torch.uint8))
+    run_backward(native.attention_backward_workspace, native.attention_backward, *arguments)
     return gradients
 
 
@@ -180,46 +141,19 @@ def _fake_backward(
     return _empty_gradients(lse, sink_gradient, *inputs[:3])
 
 
-# torch.library.register_autograd would do for these two, at several times the host time.
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            results: tuple[Tensor, Tensor] = _forward_operator(*inputs)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results, *inputs[:_TENSOR_INPUTS])
-        ctx.options = inputs[_TENSOR_INPUTS:]
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        if d_out is None:
-            d_out = out.new_zeros(()).expand_as(out)
-        _, _, _, sink_gradient, *others = ctx.needs_input_grad
-        gradients = _backward_with_autograd(out, lse, d_out, d_lse, sink_gradient, *tensors, *ctx.options)
-        return *gradients, *[None] * len(others)
-
-
-class _AttentionGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(_ctx: Any, *arguments: Any) -> _Gradients:
-        with torch._C._AutoDispatchBelowAutograd():
-            gradients: _Gradients = _backward_operator(*arguments)
-        return gradients
-
-    @staticmethod
-    def backward(_ctx: Any, *_: object) -> NoReturn:
-        raise NotImplementedError("tilesieve.attention has no second derivative")
-
-
-_forward_with_autograd: Callable[..., tuple[Tensor, Tensor]] = _Attention.apply
-_backward_with_autograd: Callable[..., _Gradients] = _AttentionGradients.apply
-
-_operators.impl("attention", _forward, "CompositeExplicitAutograd")
-_operators.impl("attention", _forward_with_autograd, "Autograd")
-torch.library.register_fake(_forward_operator, _fake_forward, lib=_operators)
-
-_operators.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-_operators.impl("attention_backward", _backward_with_autograd, "Autograd")
-torch.library.register_fake(_backward_operator, _fake_backward, lib=_operators)
+# The library's functions take these in the same order.
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? mask, SymInt mask_queries, SymInt mask_keys, "
+    "bool causal, float? scale, float? softcap"
+)
+_call = register(
+    "attention",
+    Pass(f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward),
+    Pass(
+        f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool sink_gradient, {_INPUTS})"
+        " -> (Tensor, Tensor, Tensor, Tensor?)",
+        _backward,
+        _fake_backward,
+    ),
+    tensor_inputs=5,
+)

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "attention/cpu/backward_worker.h"
+#include "attention/cpu/bias_gradient.h"
 
 namespace tilesieve::attention::cpu {
 
@@ -29,22 +30,27 @@ class Backward {
   }
 
   void run(const Results& results, const Gradients& gradients, Workspace workspace) const {
+    const Problem& problem = context_.problem;
     Arena arena(workspace);
     Scratch scratch = lay_out(arena);
     const BackwardOperands operands = {results, gradients, scratch.delta};
 
-    for_each_query_tile([&](const M& mask, Head head, int query_tile, int worker) {
-      scratch.workers[worker].find_deltas(mask, head, query_tile, operands);
+    for_each_item(problem.batch, problem.heads, query_tiles_, [&](Head head, int query_tile, int worker) {
+      scratch.workers[worker].find_deltas(mask_of(head), head, query_tile, operands);
     });
     if (gradients.d_sink != nullptr) find_sink_gradient(operands);
     if (one_sweep()) {
-      sweep_heads(scratch.workers, operands);
+      sweep_heads(scratch, operands);
     } else {
-      for_each_query_tile([&](const M& mask, Head head, int query_tile, int worker) {
-        scratch.workers[worker].sweep_query_tile(mask, head, query_tile, /*sum_keys=*/false, operands);
+      const BiasSums& sums = scratch.bias_sums;
+      for_each_item(problem.batch, problem.heads, sums.shares(), [&](Head head, int share, int worker) {
+        // Without a bias a share is one tile, and the mask's order balances them.
+        const int ordered = problem.bias == nullptr ? mask_of(head).query_tile_at(share) : share;
+        sweep_share(scratch.workers[worker], head, ordered, /*sum_keys=*/false, sums, operands);
       });
       sweep_key_tiles(scratch.workers, operands);
     }
+    if (gradients.d_bias != nullptr) scratch.bias_sums.total(static_cast<T*>(gradients.d_bias));
   }
 
  private:
@@ -52,6 +58,7 @@ class Backward {
 
   struct Scratch {
     RowOperand delta;
+    BiasSums bias_sums;
     std::vector<Worker> workers;
   };
 
@@ -64,21 +71,14 @@ class Backward {
   Scratch lay_out(Arena& arena) const {
     const Problem& problem = context_.problem;
     const std::int64_t rows = std::int64_t{problem.heads} * problem.query_length;
-    Scratch scratch = {{arena.take<T>(problem.batch * rows), rows, problem.query_length, 1}, {}};
+    Scratch scratch = {{arena.take<T>(problem.batch * rows), rows, problem.query_length, 1},
+                       BiasSums(arena, problem, query_tiles_),
+                       {}};
     scratch.workers.reserve(worker_count_);
     for (int worker = 0; worker < worker_count_; ++worker) {
       scratch.workers.emplace_back(context_, arena, one_sweep() ? key_tiles_ : 1);
     }
     return scratch;
-  }
-
-  template <class Work>
-  void for_each_query_tile(Work work) const {
-    const Problem& problem = context_.problem;
-    for_each_item(problem.batch, problem.heads, query_tiles_, [&](Head head, int rank, int worker) {
-      const M mask(params_, head.batch, head.index);
-      work(mask, head, mask.query_tile_at(rank), worker);
-    });
   }
 
   // The query heads that share a KV head.
@@ -87,15 +87,26 @@ class Backward {
   }
   M mask_of(Head head) const { return M(params_, head.batch, head.index); }
 
-  void sweep_heads(std::vector<Worker>& workers, const BackwardOperands& operands) const {
+  void sweep_share(Worker& worker, Head head, int share, bool sum_keys, const BiasSums& sums,
+                   const BackwardOperands& operands) const {
+    const auto start = [&](std::int64_t index) {
+      return static_cast<int>(index * query_tiles_ / sums.shares());
+    };
+    double* bias_sums = operands.gradients.d_bias != nullptr ? sums.cleared(head, share) : nullptr;
+    for (int query_tile = start(share); query_tile < start(share + 1); ++query_tile) {
+      worker.sweep_query_tile(mask_of(head), head, query_tile, sum_keys, bias_sums, operands);
+    }
+  }
+
+  void sweep_heads(Scratch& scratch, const BackwardOperands& operands) const {
     const Problem& problem = context_.problem;
     for_each_item(problem.batch, problem.kv_heads, 1, [&](Head kv_head, int /*rank*/, int worker_index) {
-      Worker& worker = workers[worker_index];
+      Worker& worker = scratch.workers[worker_index];
       worker.clear_key_sums();
       for (int member = 0; member < context_.group_size(); ++member) {
         const Head head = group_member(kv_head, member);
-        for (int query_tile = 0; query_tile < query_tiles_; ++query_tile) {
-          worker.sweep_query_tile(mask_of(head), head, query_tile, /*sum_keys=*/true, operands);
+        for (int share = 0; share < scratch.bias_sums.shares(); ++share) {
+          sweep_share(worker, head, share, /*sum_keys=*/true, scratch.bias_sums, operands);
         }
       }
       const M mask = mask_of(group_member(kv_head, 0));

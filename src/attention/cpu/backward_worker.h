@@ -64,7 +64,8 @@ class BackwardWorker {
   }
 
   // Writes the tile's dQ. If `sum_keys`, the worker holds every key tile, and adds to their sums on the way.
-  void sweep_query_tile(const M& mask, Head head, int query_tile, bool sum_keys,
+  // So it does to `bias_sums`, unless that is null.
+  void sweep_query_tile(const M& mask, Head head, int query_tile, bool sum_keys, double* bias_sums,
                         const BackwardOperands& operands) {
     const int head_size = context_.problem.head_size;
     load_queries(mask, head, query_tile, operands);
@@ -77,6 +78,9 @@ class BackwardWorker {
       for_each_visible_strip(mask, cover, [&](const Strip& strip, const Visible& keys) {
         add_to_queries(strip, keys);
         if (sum_keys) add_to_keys(strip, keys, key_tile);
+        if (bias_sums == nullptr) return;
+        for_each_biased_pair(mask, strip.queries, keys_.slots(),
+                             [&](int row, int lane, int entry) { bias_sums[entry] += d_scores_[row][lane]; });
       });
     });
 
@@ -111,10 +115,14 @@ class BackwardWorker {
   void store_key_sums(const M& mask, Head kv_head, int key_tile, int held_tile, const Gradients& gradients) {
     const Problem& problem = context_.problem;
     for (int slot = 0; slot < M::kKeyTile; ++slot) {
-      const int token = mask.keys().token(key_tile, slot);
-      if (token < 0) continue;
-      context_.store(d_k_[first_slot(held_tile) + slot], 1, gradients.d_k, kv_head, token, problem.head_size);
-      context_.store(d_v_[first_slot(held_tile) + slot], 1, gradients.d_v, kv_head, token,
+      const int key = mask.keys().token(key_tile, slot);
+      if (key < 0) continue;
+      const bool extra = context_.is_extra(key);
+      const int token = context_.token_of(key);
+      const std::int64_t row = first_slot(held_tile) + slot;
+      context_.store(d_k_[row], 1, extra ? gradients.d_extra_k : gradients.d_k, kv_head, token,
+                     problem.head_size);
+      context_.store(d_v_[row], 1, extra ? gradients.d_extra_v : gradients.d_v, kv_head, token,
                      problem.value_size);
     }
   }
@@ -132,9 +140,10 @@ class BackwardWorker {
       StripQueries& queries = strip.queries;
       queries.select(mask, query_tile);
       if (queries.empty()) continue;
-      queries.load(context_, problem.q, head, problem.head_size, context_.scale(), strip.q_rows, strip.q);
-      queries.load(context_, operands.gradients.d_out, head, problem.value_size, T{1}, strip.d_out_rows,
-                   strip.d_out);
+      queries.load(context_, problem.q, head, problem.head_size, context_.scale(), strip.q_rows);
+      queries.load(context_, operands.gradients.d_out, head, problem.value_size, T{1}, strip.d_out_rows);
+      transpose(strip.q_rows, kStrip, problem.head_size, strip.q);
+      transpose(strip.d_out_rows, kStrip, problem.value_size, strip.d_out);
       for (int lane = 0; lane < kStrip; ++lane) {
         const int token = queries.tokens[lane];
         strip.lse[lane] = token < 0 ? 0 : at<T>(operands.results.lse, head, token);

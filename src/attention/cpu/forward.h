@@ -61,7 +61,8 @@ class ForwardWorker {
   // key.
   void start(const Strip& strip, Head head) {
     const Problem& problem = context_.problem;
-    strip.queries.load(context_, problem.q, head, problem.head_size, context_.scale(), rows_, strip.q);
+    strip.queries.load(context_, problem.q, head, problem.head_size, context_.scale(), rows_);
+    transpose(rows_, kStrip, problem.head_size, strip.q);
     std::fill(strip.out[0], strip.out[problem.value_size], T{0});
     std::fill_n(strip.max, kStrip,
                 problem.sink != nullptr ? context_.sink(head.index) : -std::numeric_limits<T>::infinity());

@@ -1,0 +1,58 @@
+"""Tensors with a grid of tokens, [batch, *grid, heads, size], and the windows over them."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+from tilesieve.torch._operands import require_tensor
+
+T = TypeVar("T")
+Ints = int | Sequence[int]
+Bools = bool | Sequence[bool]
+Windows = tuple[list[int], list[int], list[int], list[bool]]
+
+WINDOWS_SCHEMA = "int[] window, int[] stride, int[] dilation, bool[] causal"
+
+
+def grid_of(name: str, x: Tensor) -> tuple[int, ...]:
+    require_tensor(name, x)
+    if not 4 <= x.ndim <= 6:
+        raise ValueError(
+            f"{name} has shape {list(x.shape)}, but must be [batch, *grid, heads, size] with 1 to 3 grid axes"
+        )
+    return x.shape[1:-2]
+
+
+def require_grid(name: str, x: Tensor, grid: tuple[int, ...]) -> None:
+    """The library sees the grid flattened, so it could not tell 2 x 3 from 3 x 2."""
+    if grid_of(name, x) != grid:
+        raise ValueError(f"{name} has the grid {list(x.shape[1:-2])}, but must have {list(grid)}")
+
+
+def per_axis(name: str, value: T | Sequence[T], axes: int) -> list[T]:
+    values = list(value) if isinstance(value, Sequence) else [value] * axes
+    if len(values) != axes:
+        raise ValueError(
+            f"{name} is {value}, but must be one value, or one for each of the grid's {axes} axes"
+        )
+    return values
+
+
+def windows_of(axes: int, window: Ints, stride: Ints, dilation: Ints, causal: Bools) -> Windows:
+    return (
+        per_axis("window", window, axes),
+        per_axis("stride", stride, axes),
+        per_axis("dilation", dilation, axes),
+        per_axis("causal", causal, axes),
+    )
+
+
+def native_axes(x: Tensor, *windows: Sequence[int]) -> list[int]:
+    """The axes of x's grid, as the library takes them."""
+    return [number for axis in zip(x.shape[1:-2], *windows, strict=True) for number in axis]
+
+
+def flat(x: Tensor) -> Tensor:
+    """[batch, tokens, heads, size]: a view, unless the grid's axes are cropped or out of order."""
+    return x.flatten(1, -3)

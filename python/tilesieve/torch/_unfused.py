@@ -1,0 +1,186 @@
+"""Neighborhood attention in two steps, for models that read or change the weights between them.
+
+One operator serves both. Given two of (queries, keys, slots) it finds the third, and the gradient of either
+input is the same operator with the incoming gradient in the result's place. So every derivative exists.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilesieve.torch._grid import (
+    WINDOWS_SCHEMA,
+    Bools,
+    Ints,
+    Windows,
+    flat,
+    grid_of,
+    native_axes,
+    require_grid,
+    windows_of,
+)
+from tilesieve.torch._library import library_for
+from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
+
+_operators = torch.library.Library("tilesieve", "FRAGMENT")
+
+# `fill` goes to the slots past a causal window's end, and `heads_first` is the result's order in memory.
+_operators.define(
+    "window_product(Tensor? queries, Tensor? keys, Tensor? slots, bool heads_first, float fill, "
+    f"{WINDOWS_SCHEMA}) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_operator = torch.ops.tilesieve.window_product.default
+
+
+def neighborhood_scores(
+    q: Tensor,
+    k: Tensor,
+    window: Ints,
+    *,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    causal: Bools = False,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Return each query's unscaled dot products with the keys of its window, as [batch, *grid, heads, slots].
+
+    Slots run over the window row by row, and those past a causal window's end hold -inf. The result has its
+    heads first in memory if `q` does. `k` has the shape of `q`; otherwise the arguments are those of
+    `neighborhood_attention`.
+    """
+    grid = grid_of("q", q)
+    require_grid("k", k, grid)
+    windows = windows_of(len(grid), window, stride, dilation, causal)
+    if bias is not None:
+        _check_bias(bias, q, windows[0])
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k = autocast(q, dtype), autocast(k, dtype)
+    scores = _call(q, k, None, _is_heads_first(q), -math.inf, *windows)
+    return scores if bias is None else scores.add_(_bias_of_slots(bias.to(wide_dtype(q)), grid, windows))
+
+
+def neighborhood_sum(
+    weights: Tensor, v: Tensor, window: Ints, *, stride: Ints = 1, dilation: Ints = 1, causal: Bools = False
+) -> Tensor:
+    """Return each query's weighted sum of the values in its window, in the shape and memory order of `v`.
+
+    Args:
+        weights: [batch, *grid, heads, slots], like the result of `neighborhood_scores`. They need not sum to
+            1, and those past a causal window's end are not read.
+        v: [batch, *grid, heads, size].
+    """
+    grid = grid_of("v", v)
+    require_grid("weights", weights, grid)
+    windows = windows_of(len(grid), window, stride, dilation, causal)
+    if (dtype := autocast_dtype(v)) is not None:
+        weights, v = autocast(weights, dtype), autocast(v, dtype)
+    return _call(None, v, weights, _is_heads_first(v), 0.0, *windows)
+
+
+def _is_heads_first(x: Tensor) -> bool:
+    return bool(x.stride(-2) > x.stride(-3))
+
+
+def _check_bias(bias: Tensor, q: Tensor, window: list[int]) -> None:
+    require_tensor("bias", bias)
+    shape = [q.shape[-2], *(2 * each - 1 for each in window)]
+    if list(bias.shape) != shape:
+        raise ValueError(f"bias has shape {list(bias.shape)}, but must be {shape}")
+    if not bias.is_floating_point() or bias.device != q.device:
+        raise ValueError(
+            f"bias is {bias.dtype} on {bias.device}, but must have a floating dtype, on {q.device}"
+        )
+
+
+def _bias_of_slots(bias: Tensor, grid: tuple[int, ...], windows: Windows) -> Tensor:
+    """[*grid, heads, slots]. One axis is picked at a time, which keeps the indices small."""
+    bias = torch.nn.functional.pad(bias, (0, 1) * len(grid))  # an entry for the slots past a causal end
+    for axis in reversed(range(len(grid))):
+        entries = _bias_entries(grid[axis], *(each[axis] for each in windows), device=bias.device)
+        bias = bias.index_select(1 + axis, entries.flatten()).unflatten(1 + axis, entries.shape)
+    return bias.permute(*range(1, bias.ndim, 2), *range(0, bias.ndim, 2)).flatten(len(grid) + 1)
+
+
+def _bias_entries(
+    length: int, window: int, stride: int, dilation: int, causal: Any, *, device: torch.device
+) -> Tensor:
+    """[length, window], along one axis. It follows WindowAxis::keys_of."""
+    position = torch.arange(length, device=device)[:, None]
+    query = position // dilation
+    last_start = query + (length - 1 - position) // dilation + 1 - window
+    lead = window - stride if causal else window // 2 - stride // 2
+    start = (query // stride * stride - lead).clamp_min(0).minimum(last_start)
+    offsets = start - query + torch.arange(window, device=device)
+    return (offsets.masked_fill(offsets > 0, window) if causal else offsets) + (window - 1)
+
+
+def _empty_result(
+    queries: Any,
+    keys: Any,
+    slots: Tensor | None,
+    heads_first: bool,
+    _fill: float,
+    window: list[int],
+    *_: object,
+) -> Tensor:
+    like: Tensor = keys if queries is None else queries
+    batch, *grid, heads, size = like.shape
+    size = math.prod(window) if slots is None else size
+    if heads_first:
+        result = like.new_empty(batch, heads, *grid, size).movedim(1, -2)
+    else:
+        result = like.new_empty(batch, *grid, heads, size)
+    # Detached, it no longer counts as a view, which autograd would not let callers change in place.
+    return result.detach()
+
+
+def _product(queries: Any, keys: Any, slots: Any, heads_first: bool, fill: float, *windows: Any) -> Tensor:
+    like = keys if queries is None else queries
+    native, axes = library_for(like), native_axes(like, *windows)
+    native.neighborhood_window_keys(axes)  # refuses a bad window before it sizes the result
+    result = _empty_result(queries, keys, slots, heads_first, fill, *windows)
+    if slots is None:
+        if any(windows[-1]):
+            result.fill_(fill)
+        native.neighborhood_scores(axes, flat(queries), flat(keys), flat(result))
+    else:
+        function = native.neighborhood_sum if queries is None else native.neighborhood_transposed_sum
+        function(axes, flat(slots), flat(like), flat(result))
+    return result
+
+
+class _WindowProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            result: Tensor = _operator(*inputs)
+        ctx.save_for_backward(*inputs[:3])
+        ctx.windows = inputs[5:]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+        operands = [d_result if x is None else x for x in ctx.saved_tensors]
+
+        def gradient(index: int) -> Tensor:
+            others = (None if each == index else x for each, x in enumerate(operands))
+            return _with_autograd(*others, _is_heads_first(operands[index]), 0.0, *ctx.windows)
+
+        return tuple(gradient(index) if wanted else None for index, wanted in enumerate(ctx.needs_input_grad))
+
+
+_with_autograd: Callable[..., Tensor] = _WindowProduct.apply
+
+
+def _call(*inputs: Any) -> Tensor:
+    result: Tensor = _operator(*inputs) if torch.compiler.is_compiling() else _with_autograd(*inputs)
+    return result
+
+
+_operators.impl("window_product", _product, "CompositeExplicitAutograd")
+_operators.impl("window_product", _with_autograd, "Autograd")
+torch.library.register_fake(_operator, _empty_result, lib=_operators)

@@ -1,0 +1,26 @@
+// Hands a checked call to its device's back end.
+#pragma once
+
+#include "attention/problem.h"
+
+namespace tilesieve::attention {
+
+struct ForwardCall {
+  Problem problem;
+
+  std::size_t workspace_bytes() const;
+  void run(const Results& results, Workspace workspace, Stream stream) const;
+};
+
+struct BackwardCall {
+  Problem problem;
+  Results results;
+  Gradients gradients;
+
+  std::size_t workspace_bytes() const;
+  void run(Workspace workspace, Stream stream) const;
+};
+
+void multiply(const WindowProduct& product, Stream stream);
+
+}  // namespace tilesieve::attention

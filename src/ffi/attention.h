@@ -1,0 +1,20 @@
+// What the exports of masked and neighborhood attention share.
+#pragma once
+
+#include "ffi/common.h"
+
+namespace tilesieve::ffi {
+
+using OptionalTensor = Optional<TensorView>;
+
+inline std::optional<double> value_of(const Optional<double>& number) {
+  return number.has_value() ? std::optional(number.value()) : std::nullopt;
+}
+
+inline Workspace workspace_beside(const Tensor& q, TensorView workspace) {
+  runtime::require(workspace.device() == q.device, "workspace is on ", workspace.device(),
+                   ", but must be on q's device, ", q.device);
+  return workspace_of(workspace);
+}
+
+}  // namespace tilesieve::ffi
