@@ -5,12 +5,23 @@
 #include "attention/pass_params.h"
 #include "common/numbers.cuh"
 #include "common/warp.cuh"
-#include "masks/mask.h"
+#include "masks/neighborhood.h"
 
 namespace tilesieve {
 
-template <class Element, int kHeadSize, int kQueryTile>
-__global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaParams params) {
+template <int kQueryTile>
+TS_DEVICE LinearTiling<kQueryTile> query_tiling(const MaskParams& mask) {
+  return {mask.query_length};
+}
+
+template <int kQueryTile>
+TS_DEVICE BoxTiling<kGridAxes, kQueryTile> query_tiling(const NeighborhoodParams& mask) {
+  return {mask.grid, mask.queries, 0};
+}
+
+template <class Element, int kHeadSize, int kQueryTile, class Masks = MaskParams>
+__global__ void __launch_bounds__(kPassThreads, 4)
+    attention_delta(const __grid_constant__ DeltaParams<Masks> params) {
   constexpr int kRowLanes = kHeadSize / 8;
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
   constexpr int kRounds = kQueryTile / kRowsAtOnce;
@@ -24,7 +35,7 @@ __global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaPa
   const int tile = block / scratch.heads % scratch.tiles;
   const int batch = block / scratch.heads / scratch.tiles;
   const int index = scratch.index(batch, head, tile);
-  const LinearTiling<kQueryTile> queries{params.query_length};
+  const auto queries = query_tiling<kQueryTile>(params.mask);
   const int chunk = threadIdx.x % kRowLanes;
   const int first_slot = threadIdx.x / kRowLanes;
 
@@ -49,7 +60,7 @@ __global__ void __launch_bounds__(kPassThreads, 4) attention_delta(const DeltaPa
 
   float4* sums = static_cast<float4*>(scratch.dq_sums) + int64_t{index} * (kQueryTile * kHeadSize / 4);
 #pragma unroll
-  for (int i = 0; i < 2 * kRounds; ++i) sums[i * kPassThreads + threadIdx.x] = {};
+  for (int i = 0; i < 2 * kRounds; ++i) sums[i * kPassThreads + threadIdx.x] = make_float4(0, 0, 0, 0);
   for (int64_t i = int64_t{block} * kPassThreads + threadIdx.x; i < params.counter_count;
        i += int64_t{gridDim.x} * kPassThreads) {
     params.counters[i] = 0;

@@ -10,23 +10,25 @@ namespace tilesieve {
 template <int kQueryTile>
 __global__ void __launch_bounds__(kPassThreads) attention_dsink(const DsinkParams params) {
   constexpr int kWarps = kPassThreads / kWarpSize;
-  constexpr int kTileQuads = kQueryTile / 4;
+  constexpr int kRun = lesser(kQueryTile, 4);  // rows that a thread loads at once
+  constexpr int kTileRuns = kQueryTile / kRun;
   __shared__ float warp_sums[kWarps];
 
   const QueryScratch& scratch = params.scratch;
   const int head = blockIdx.x;
   const float sink = params.sinks.data[head * params.sinks.stride] * kLog2E;
-  const int64_t quads = int64_t{params.batch} * scratch.tiles * kTileQuads;
+  const int64_t runs = int64_t{params.batch} * scratch.tiles * kTileRuns;
   float sum = 0;
 #pragma unroll 4
-  for (int64_t quad = threadIdx.x; quad < quads; quad += kPassThreads) {
-    const int tile = quad / kTileQuads;
+  for (int64_t run = threadIdx.x; run < runs; run += kPassThreads) {
+    const int tile = run / kTileRuns;
     const auto& terms =
         scratch.terms<kQueryTile>(scratch.index(tile / scratch.tiles, head, tile % scratch.tiles));
-    const float4 lse2 = reinterpret_cast<const float4*>(terms.lse2)[quad % kTileQuads];
-    const float4 delta = reinterpret_cast<const float4*>(terms.delta)[quad % kTileQuads];
-    sum -= fast_exp2(sink - lse2.x) * delta.x + fast_exp2(sink - lse2.y) * delta.y +
-           fast_exp2(sink - lse2.z) * delta.z + fast_exp2(sink - lse2.w) * delta.w;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const int row = static_cast<uint32_t>(run) % kTileRuns * kRun + i;
+      sum -= fast_exp2(sink - terms.lse2[row]) * terms.delta[row];
+    }
   }
 
   sum = lane_sum<kWarpSize>(sum);

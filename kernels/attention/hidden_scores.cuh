@@ -2,26 +2,26 @@
 // out while the tensor cores are busy, and each score then costs one select.
 #pragma once
 
-#include "common/sm90_tile.cuh"
+#include "common/accumulator.cuh"
 
 namespace tilesieve {
 
-// For the forward pass, where rows are queries and columns are keys.
+// For a mask that speaks of one column at a time, as most do in the forward pass, where columns are keys.
 //
-// A mask speaks of one key at a time, and a thread has 32 keys in every 128. So the eight lanes that share
-// those keys take four each, for all 16 rows of the warp, and then transpose the bits among themselves.
-template <int kKeys>
-class HiddenKeys {
+// A thread has 32 columns in every 128. So the eight lanes that share them take four each, for all 16 rows of
+// the warp, and then transpose the bits among themselves.
+template <int kColumns>
+class HiddenByColumn {
  public:
-  static constexpr int kShare = ceil_div(kKeys, kWarpSize);
+  static constexpr int kShare = ceil_div(kColumns, kWarpSize);
 
-  // The slot of one of the kShare keys that this lane asks the mask about.
+  // The slot of one of the kShare columns that this lane asks the mask about.
   TS_DEVICE static int slot(int index) {
     const int group = lane_index() / 4;
     return index * kWarpSize + group / 2 * 8 + lane_index() % 4 * 2 + group % 2;
   }
 
-  // hidden_rows(index) gives the warp's rows that cannot see the key in slot(index).
+  // hidden_rows(index) gives the warp's rows that cannot see the column in slot(index).
   template <class HiddenRows>
   TS_DEVICE void gather(HiddenRows hidden_rows) {
 #pragma unroll
@@ -34,7 +34,7 @@ class HiddenKeys {
     }
   }
 
-  TS_DEVICE void fill(Accumulator<kKeys>& scores, float value) const {
+  TS_DEVICE void fill(Accumulator<kColumns>& scores, float value) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
@@ -63,30 +63,36 @@ class HiddenKeys {
   uint32_t bits_[2][kWords];
 };
 
-// For the backward pass, where rows are keys and columns are queries: the mask's own orientation.
+// For a mask that speaks of one row at a time, as all do in the backward pass, where rows are keys.
 //
-// The four lanes that share two rows each hold one of the two keys, and ask about half of the queries.
-template <int kQueries>
-class HiddenQueries {
+// The four lanes that share two rows each hold one of the two, and ask about half of the columns.
+template <int kColumns>
+class HiddenByRow {
  public:
-  TS_DEVICE static int key_in_warp() { return Accumulator<kQueries>::row_in_warp(lane_index() % 2); }
-  TS_DEVICE static bool is_first_with_key() { return lane_index() % 4 < 2; }
+  TS_DEVICE static int own_row() { return Accumulator<kColumns>::row_in_warp(lane_index() % 2); }
+  TS_DEVICE static bool is_first_with_row() { return lane_index() % 4 < 2; }
 
-  // hidden_queries(first_slot) gives 32 queries' bits for this lane's key.
-  template <class Query>
-  TS_DEVICE void gather(Query hidden_queries) {
+  // hidden_columns(first_slot) gives 32 columns' bits for this lane's row.
+  template <class HiddenColumns>
+  TS_DEVICE void gather(HiddenColumns hidden_columns) {
 #pragma unroll
     for (int pair = 0; pair < kWords / 2; ++pair) {
-      const uint32_t own = hidden_queries(64 * pair + (is_first_with_key() ? 0 : 32));
+      const uint32_t own = hidden_columns(64 * pair + (is_first_with_row() ? 0 : 32));
 #pragma unroll
       for (int source = 0; source < 4; ++source) {
         bits_[source % 2][2 * pair + source / 2] =
-            __shfl_sync(kAllLanes, own, source, 4) >> Accumulator<kQueries>::first_column();
+            __shfl_sync(kAllLanes, own, source, 4) >> Accumulator<kColumns>::first_column();
       }
     }
   }
 
-  TS_DEVICE void fill(Accumulator<kQueries>& scores, float value) const {
+  // Adds 32 columns' bits to all rows.
+  TS_DEVICE void add(int word, uint32_t columns) {
+#pragma unroll
+    for (auto& row : bits_) row[word] |= columns >> Accumulator<kColumns>::first_column();
+  }
+
+  TS_DEVICE void fill(Accumulator<kColumns>& scores, float value) const {
     scores.for_each([&](float& score, int row, int column) {
       const int offset = scores.column_offset(column);
       if (bits_[row][offset / 32] & 1U << offset % 32) score = value;
@@ -94,8 +100,8 @@ class HiddenQueries {
   }
 
  private:
-  static constexpr int kWords = kQueries / 32;
-  static_assert(kQueries % 64 == 0, "lanes ask about words in pairs");
+  static constexpr int kWords = kColumns / 32;
+  static_assert(kColumns % 64 == 0, "lanes ask about words in pairs");
 
   uint32_t bits_[2][kWords];
 };

@@ -38,7 +38,7 @@ struct Sinks {
 };
 
 template <int kQueryTile>
-struct alignas(16) RowTerms {
+struct alignas(kQueryTile > 1 ? 16 : 8) RowTerms {
   float lse2[kQueryTile];   // in base 2; +infinity where a row has no gradient to give
   float delta[kQueryTile];  // dO . O - dLSE
 };
@@ -58,13 +58,14 @@ struct QueryScratch {
   }
 };
 
+template <class Masks>
 struct DeltaParams {
   AlignedRows out;
   AlignedRows d_out;
   RowValues lse;
   RowValues d_lse;
   QueryScratch scratch;
-  int query_length;
+  Masks mask;
   int* counters;  // the main kernel's, to be zeroed
   int64_t counter_count;
 };

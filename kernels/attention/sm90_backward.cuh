@@ -5,6 +5,7 @@
 
 #include "attention/hidden_scores.cuh"
 #include "attention/sm90_dq_sums.cuh"
+#include "attention/sm90_grid_copy.cuh"
 #include "attention/sm90_scheduler.cuh"
 #include "attention/softmax.cuh"
 #include "common/sm90_mma.cuh"
@@ -16,7 +17,9 @@ template <class Config>
 struct Sm90Backward {
   using Element = typename Config::Element;
   using Mask = typename Config::Mask;
+  using Params = BackwardParams<typename Mask::Params>;
 
+  static constexpr bool kOnGrid = kIsOnGrid<typename Mask::Params>;
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kQueryTile = Mask::kQueryTile;
   static constexpr int kKeyTile = Mask::kKeyTile;
@@ -65,7 +68,7 @@ struct Sm90Backward {
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
   // The loader warp. An item's query heads all visit the same tiles, and add to the same dK and dV.
-  TS_DEVICE static void load(const BackwardParams& params, Shared& shared) {
+  TS_DEVICE static void load(const Params& params, Shared& shared) {
     uint32_t items = 0;
     uint32_t step = 0;
     bool starts_item = true;
@@ -129,7 +132,7 @@ struct Sm90Backward {
   // products for dV and dK straight from registers.
   class Consumer {
    public:
-    TS_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
+    TS_DEVICE Consumer(const Params& params, Shared& shared, int warp)
         : params_(params), shared_(shared), warp_(warp) {}
 
     TS_DEVICE void run() {
@@ -147,7 +150,7 @@ struct Sm90Backward {
 
    private:
     using Scores = Accumulator<kQueryTile>;
-    using Hidden = HiddenQueries<kQueryTile>;
+    using Hidden = HiddenByRow<kQueryTile>;
     static constexpr int kHalfBlocks = Fragment<Element, kQueryTile / 2>::kBlocks;
 
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
@@ -159,17 +162,17 @@ struct Sm90Backward {
     TS_DEVICE bool receive_item() {
       shared_.k_ring.wait(item_, "K");
       const int tile = uniform(item(item_).tile);
-      if (tile >= 0) key_ = mask(item_).key(tile, first_key() + Hidden::key_in_warp());
+      if (tile >= 0) key_ = mask(item_).key(tile, first_key() + Hidden::own_row());
       return tile >= 0;
     }
 
     // A weight of zero does not silence a NaN, so keys that nobody sees are overwritten.
     TS_DEVICE void clear_unseen_keys() {
       shared_.v_ring.wait(item_, "V");
-      if constexpr (Mask::kStoresKeys) {
-        if (mask(item_).unseen(key_) && Hidden::is_first_with_key()) {
-          k().zero_row(first_key() + Hidden::key_in_warp());
-          shared_.v.zero_row(first_key() + Hidden::key_in_warp());
+      if constexpr (Mask::kStoresKeys || kOnGrid) {
+        if (mask(item_).unseen(key_) && Hidden::is_first_with_row()) {
+          k().zero_row(first_key() + Hidden::own_row());
+          shared_.v.zero_row(first_key() + Hidden::own_row());
           fence_for_async_readers();
         }
         __syncwarp();  // enough: these rows reach other warps only in dQ, after the barrier on dS
@@ -260,19 +263,19 @@ struct Sm90Backward {
     }
 
     TS_DEVICE void store_d_v() {
-      if (params_.dkv_parts != nullptr) return store_part(d_v_, 1);
+      if (!kOnGrid && params_.dkv_parts != nullptr) return store_part(d_v_, 1);
       NamedBarrier<kConsumerWarps * kWarpSize>{1}.sync();
       store(d_v_, shared_.keys[(item_ - 1) % kStages].d_v[warp_], params_.d_v);
     }
 
     TS_DEVICE void store_d_k() {
       d_k_.for_each([&](float& value, int, int) { value *= params_.scale; });
-      if (params_.dkv_parts != nullptr) return store_part(d_k_, 0);
+      if (!kOnGrid && params_.dkv_parts != nullptr) return store_part(d_k_, 0);
       await_departure</*dV*/ 1>();
       store(d_k_, shared_.outboxes[warp_].d_k, params_.d_k);
     }
 
-    TS_DEVICE void store(const Accumulator<kHeadSize>& gradient, WarpRows& through, const TensorMap& map) {
+    TS_DEVICE void store(const Accumulator<kHeadSize>& gradient, WarpRows& through, const auto& map) {
       const WorkItem& work = item(item_ - 1);
       Fragment<Element, kHeadSize> rows;
       rows.pack(gradient);
@@ -287,7 +290,7 @@ struct Sm90Backward {
       for (int row = 0; row < 2; ++row) {
         const int token = mask(item_ - 1).keys().token(work.tile, first_key() + gradient.row_in_warp(row));
         if (token < 0) continue;
-        float* values = params_.dkv_parts + (part * params_.mask.key_length + token) * kHeadSize;
+        float* values = params_.dkv_parts + (part * mask(item_ - 1).keys().size() + token) * kHeadSize;
         auto* pairs = reinterpret_cast<float2*>(values + gradient.first_column());
 #pragma unroll
         for (int column = 0; column < gradient.kOwnColumns; column += 2) {
@@ -304,7 +307,7 @@ struct Sm90Backward {
       shared_.k_ring.release(item_ - 1);
     }
 
-    const BackwardParams& params_;
+    const Params& params_;
     Shared& shared_;
     const int warp_;  // among the consumers
 
@@ -318,7 +321,7 @@ struct Sm90Backward {
 
 template <class Config>
 __global__ void __launch_bounds__(Sm90Backward<Config>::kThreads, 1)
-    sm90_backward(const __grid_constant__ BackwardParams params) {
+    sm90_backward(const __grid_constant__ typename Sm90Backward<Config>::Params params) {
   using Kernel = Sm90Backward<Config>;
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);

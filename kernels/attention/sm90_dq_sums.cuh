@@ -39,13 +39,15 @@ struct alignas(128) DqPiece {
 template <class Element, int kHeadSize, class Mask>
 class DqSums {
  public:
+  using Params = BackwardParams<typename Mask::Params>;
+
   static constexpr int kQueryTile = Mask::kQueryTile;
   static constexpr int kPieces = kQueryTile / kWarpRows * (kHeadSize / kSlabColumns);
 
   TS_DEVICE static int first_query(uint32_t piece) { return piece * kWarpRows % kQueryTile; }
   TS_DEVICE static int first_channel(uint32_t piece) { return piece * kWarpRows / kQueryTile * kSlabColumns; }
 
-  TS_DEVICE explicit DqSums(const BackwardParams& params) : params_(params) {}
+  TS_DEVICE explicit DqSums(const Params& params) : params_(params) {}
 
   TS_DEVICE DqPiece* pieces(int scratch_index) const {
     return static_cast<DqPiece*>(params_.scratch.dq_sums) + int64_t{scratch_index} * kPieces;
@@ -135,7 +137,7 @@ class DqSums {
     for (int piece = 0; piece < kPieces; ++piece) discard_line_from_l2(sums[piece].quads[lane_index()]);
   }
 
-  const BackwardParams& params_;
+  const Params& params_;
 };
 
 }  // namespace tilesieve

@@ -3,7 +3,8 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/hidden_scores.cuh"
+#include "attention/sm90_forward_mask.cuh"
+#include "attention/sm90_grid_copy.cuh"
 #include "attention/sm90_params.h"
 #include "attention/sm90_scheduler.cuh"
 #include "attention/softmax.cuh"
@@ -17,7 +18,8 @@ template <class Config>
 struct Sm90Forward {
   using Element = typename Config::Element;
   using Mask = typename Config::Mask;
-  using Hidden = HiddenKeys<Mask::kKeyTile>;
+  using Params = ForwardParams<typename Mask::Params>;
+  using Hidden = HiddenKeys<Mask>;
 
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kQueryTile = Mask::kQueryTile;
@@ -59,7 +61,7 @@ struct Sm90Forward {
   TS_DEVICE static int first_block_row() { return blockIdx.x % kBlocks * kBlockRows; }
 
   // The loader warp. V trails K by one visit, which is the order in which the consumers need and free them.
-  TS_DEVICE static void load(const ForwardParams& params, Shared& shared) {
+  TS_DEVICE static void load(const Params& params, Shared& shared) {
     uint32_t items = 0;
     uint32_t step = 0;
     TileOrigin trailing{};
@@ -123,7 +125,7 @@ struct Sm90Forward {
   // the tensor cores do not pause between items.
   class Consumer {
    public:
-    TS_DEVICE Consumer(const ForwardParams& params, Shared& shared, int warp)
+    TS_DEVICE Consumer(const Params& params, Shared& shared, int warp)
         : params_(params), shared_(shared), warp_(warp) {}
 
     TS_DEVICE void run() {
@@ -179,6 +181,7 @@ struct Sm90Forward {
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
     TS_DEVICE int first_row() const { return first_block_row() + warp_ * kWarpRows; }
     TS_DEVICE const WorkItem& item(uint32_t index) const { return shared_.items[index % kItemSlots]; }
+    TS_DEVICE Mask mask(uint32_t index) const { return {params_.mask, item(index).batch, item(index).head}; }
 
     // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
     using Turn = NamedBarrier<2 * kWarpgroupSize>;
@@ -188,6 +191,7 @@ struct Sm90Forward {
     TS_DEVICE bool receive_query() {
       shared_.q_ring.wait(item_, "Q");
       if (uniform(item(item_).tile) < 0) return false;
+      hidden_.start_item(mask(item_), item(item_).tile, first_row());
       if constexpr (kQueryInRegisters) {
         query_.load(shared_.q[0], warp_ * kWarpRows);
         shared_.q_ring.release(item_);
@@ -199,26 +203,17 @@ struct Sm90Forward {
       shared_.k_ring.wait(step_, "K");
       visit_ = shared_.visits[step_ % kStages].from_lane(0);
       if (!visit_.partial()) return;
-      const WorkItem& work = item(item_);
-      const Mask mask(params_.mask, work.batch, work.head);
-      hidden_.gather([&](int index) {
-        const auto key = [&] {
-          if constexpr (Mask::kStoresKeys) return shared_.keys[step_ % kStages][Hidden::slot(index)];
-          return mask.key(visit_.tile(), Hidden::slot(index));
-        }();
-        unseen_ |= mask.unseen(key) << index;
-        return mask.hidden_queries(key, work.tile, first_row());
-      });
+      hidden_.find(mask(item_), item(item_).tile, first_row(), visit_.tile(), shared_.keys[step_ % kStages]);
     }
 
     // A weight of zero does not silence a NaN, so the values of keys that nobody sees are overwritten.
     TS_DEVICE void clear_unseen_values() {
-      if (!visit_.partial() || !__any_sync(kAllLanes, unseen_ != 0)) return;
+      if (!visit_.partial() || !__any_sync(kAllLanes, hidden_.unseen != 0)) return;
       shared_.v_ring.wait(step_ - 1, "V");
       static_assert(Hidden::kShare <= kConsumerWarps,
                     "all warps hold the same keys, and each clears one a lane");
-      if (unseen_ >> warp_ & 1) shared_.v[(step_ - 1) % kStages].zero_row(Hidden::slot(warp_));
-      unseen_ = 0;
+      if (hidden_.unseen >> warp_ & 1) shared_.v[(step_ - 1) % kStages].zero_row(Hidden::slot(warp_));
+      hidden_.unseen = 0;
       fence_for_async_readers();
       NamedBarrier<kConsumerWarps * kWarpSize>{1 + kConsumers}.sync();
     }
@@ -254,7 +249,7 @@ struct Sm90Forward {
       const auto queries = Mask(params_.mask, work.batch, work.head).queries();
       const Sinks& sinks = params_.sinks;
       const float sink = sinks.data ? sinks.data[work.head * sinks.stride] * kLog2E : -kInfinity;
-      float* lse = params_.lse + int64_t{work.stream} * params_.mask.query_length;
+      float* lse = params_.lse + int64_t{work.stream} * queries.size();
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const OnlineSoftmax::Row result = softmax_.finish(row, sink);
@@ -291,7 +286,7 @@ struct Sm90Forward {
       await_departure();
     }
 
-    const ForwardParams& params_;
+    const Params& params_;
     Shared& shared_;
     const int warp_;  // among the consumers
 
@@ -299,7 +294,6 @@ struct Sm90Forward {
     uint32_t step_ = 0;
     Visit visit_;
     Hidden hidden_;
-    uint32_t unseen_ = 0;  // a bit for each of this lane's Hidden::kShare keys
     OnlineSoftmax softmax_;
     float decay_[2];
 
@@ -312,7 +306,7 @@ struct Sm90Forward {
 
 template <class Config>
 __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
-    sm90_forward(const __grid_constant__ ForwardParams params) {
+    sm90_forward(const __grid_constant__ typename Sm90Forward<Config>::Params params) {
   using Kernel = Sm90Forward<Config>;
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);

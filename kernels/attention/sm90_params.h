@@ -1,33 +1,32 @@
 // What the host passes to the Hopper attention kernels.
 #pragma once
 
+#include <cuda/std/type_traits>
+
+#include "attention/grid_map.h"
 #include "attention/pass_params.h"
 #include "attention/schedule.h"
-#include "common/tensor_map.h"
-#include "masks/mask.h"
+#include "attention/score_form.h"
+#include "masks/neighborhood.h"
 
 namespace tilesieve {
 
 inline constexpr int kSm90SharedBytes = 227 * 1024;
 
-// How a dot product s becomes a base-2 logit.
-enum class ScoreForm : cuda::std::uint8_t {
-  kScaled,     // outer * s, where outer > 0 so that maxima and masks can work on s itself
-  kPrescaled,  // outer * (inner * s), for a scale that is zero or negative
-  kSoftcapped  // outer * tanh(inner * s)
-};
+// Parameters depend on a mask's, since those say whether tiles are runs of tokens or boxes.
+template <class Masks>
+inline constexpr bool kIsOnGrid = cuda::std::is_same_v<Masks, NeighborhoodParams>;
 
-struct ScoreScale {
-  float inner;
-  float outer;
-};
+template <class Masks>
+using OperandMap = cuda::std::conditional_t<kIsOnGrid<Masks>, GridMap, TensorMap>;
 
+template <class Masks>
 struct ForwardParams {
-  TensorMap q;
-  TensorMap k;
-  TensorMap v;
-  TensorMap out;
-  MaskParams mask;
+  OperandMap<Masks> q;
+  OperandMap<Masks> k;
+  OperandMap<Masks> v;
+  OperandMap<Masks> out;
+  Masks mask;
   Schedule schedule;
   int* next_ticket;
   float* lse;
@@ -42,15 +41,16 @@ struct BackwardProgress {
   alignas(128) int next_to_close;
 };
 
+template <class Masks>
 struct BackwardParams {
-  TensorMap q;
-  TensorMap k;
-  TensorMap v;
-  TensorMap d_out;
-  TensorMap d_k;
-  TensorMap d_v;
+  OperandMap<Masks> q;
+  OperandMap<Masks> k;
+  OperandMap<Masks> v;
+  OperandMap<Masks> d_out;
+  OperandMap<Masks> d_k;
+  OperandMap<Masks> d_v;
   AlignedRows d_q;
-  MaskParams mask;
+  Masks mask;
   Schedule schedule;
   QueryScratch scratch;
   BackwardProgress* progress;

@@ -1,16 +1,18 @@
 // The running softmax of a thread's two query rows.
 #pragma once
 
-#include "attention/sm90_params.h"
-#include "common/sm90_tile.cuh"
+#include "attention/score_form.h"
+#include "common/accumulator.cuh"
+#include "common/numbers.cuh"
 
 namespace tilesieve {
 
-// What ScoreScale::outer multiplies to give a base-2 logit.
-template <ScoreForm kForm>
+// What ScoreScale::outer multiplies to give a base-2 logit. The hardware's tanh is good for 16 bits only.
+template <ScoreForm kForm, class Element = Float16>
 TS_DEVICE float shaped(float score, ScoreScale scale) {
   if constexpr (kForm == ScoreForm::kScaled) return score;
-  return kForm == ScoreForm::kSoftcapped ? fast_tanh(score * scale.inner) : score * scale.inner;
+  if constexpr (kForm == ScoreForm::kPrescaled) return score * scale.inner;
+  return sizeof(Element) == 2 ? fast_tanh(score * scale.inner) : tanhf(score * scale.inner);
 }
 
 // Weights are 2^(logit - reference). The reference need not be the maximum: any value serves that keeps the

@@ -18,22 +18,39 @@ using Reuse = cute::TMA::CacheHintSm90;
 inline constexpr Reuse kReadAgain = Reuse::EVICT_NORMAL;
 inline constexpr Reuse kUsedOnce = Reuse::EVICT_FIRST;
 
+// The tiles of one tensor, a slab at a time. Another kind of map may overload these two.
+TS_DEVICE auto slab_loader(const TensorMap& map, TileOrigin at) {
+  return [=, &map](void* to, int column, Barrier& arrived, Reuse reuse) {
+    cute::SM90_TMA_LOAD_4D::copy(&map, arrived.address(), static_cast<uint64_t>(reuse), to, column, at.token,
+                                 at.head, at.batch);
+  };
+}
+
+TS_DEVICE auto slab_sender(const TensorMap& map, TileOrigin at) {
+  return [=, &map](const void* from, int column) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], "
+        "[%5], %6;" ::"l"(&map),
+        "r"(column), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(cute::cast_smem_ptr_to_uint(from)),
+        "l"(static_cast<uint64_t>(kUsedOnce))
+        : "memory");
+  };
+}
+
 // One thread calls each of the loads.
 
 // Tokens past the end arrive as zeros, and count towards the barrier's bytes.
-template <class Tile>
-TS_DEVICE void load_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived,
+template <class Tile, class Map>
+TS_DEVICE void load_tile(Tile& tile, const Map& map, TileOrigin at, Barrier& arrived,
                          Reuse reuse = kReadAgain) {
+  const auto load = slab_loader(map, at);
 #pragma unroll
-  for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-    cute::SM90_TMA_LOAD_4D::copy(&map, arrived.address(), static_cast<uint64_t>(reuse), tile.slabs[slab],
-                                 slab * kSlabColumns, at.token, at.head, at.batch);
-  }
+  for (int slab = 0; slab < Tile::kSlabs; ++slab) load(tile.slabs[slab], slab * kSlabColumns, arrived, reuse);
 }
 
 // The same for a tile that all kBlocks of a cluster need. Each fetches one slab, for all of them.
-template <int kBlocks, class Tile>
-TS_DEVICE void load_shared_tile(Tile& tile, const TensorMap& map, TileOrigin at, Barrier& arrived) {
+template <int kBlocks, class Tile, class Map>
+TS_DEVICE void load_shared_tile(Tile& tile, const Map& map, TileOrigin at, Barrier& arrived) {
   if constexpr (kBlocks == 1) {
     load_tile(tile, map, at, arrived);
   } else {
@@ -91,20 +108,15 @@ TS_DEVICE void send(Issue issue) {
 }
 
 // Tokens past the end are dropped.
-template <class Element, int kColumns>
+template <class Element, int kColumns, class Map>
 TS_DEVICE void send_rows(const Fragment<Element, kColumns>& rows, SharedTile<kWarpRows, kColumns>& through,
-                         const TensorMap& map, TileOrigin at) {
+                         const Map& map, TileOrigin at) {
   rows.store(through);
   send([&] {
+    const auto store = slab_sender(map, at);
 #pragma unroll
-    for (int slab = 0; slab < kColumns / kSlabColumns; ++slab) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], "
-          "[%5], %6;" ::"l"(&map),
-          "r"(slab * kSlabColumns), "r"(at.token), "r"(at.head), "r"(at.batch),
-          "r"(cute::cast_smem_ptr_to_uint(through.slabs[slab])), "l"(static_cast<uint64_t>(kUsedOnce))
-          : "memory");
-    }
+    for (int slab = 0; slab < kColumns / kSlabColumns; ++slab)
+      store(through.slabs[slab], slab * kSlabColumns);
   });
 }
 

@@ -4,12 +4,11 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
+#include "common/accumulator.cuh"
 #include "common/numbers.cuh"
-#include "common/warp.cuh"
 
 namespace tilesieve {
 
-inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupRows = 64;
 
 inline constexpr int kChunkColumns = 8;
@@ -38,31 +37,7 @@ struct alignas(1024) SharedTile {
   }
 };
 
-// A thread's share of its warp's 16 rows: rows lane / 4 and 8 below, and of every eight columns the pair at
-// 2 * (lane % 4). It calls them rows 0 and 1, and numbers its columns from 0.
-template <int kColumnCount>
-struct Accumulator {
-  static constexpr int kColumns = kColumnCount;
-  static constexpr int kOwnColumns = kColumns / 4;
-
-  float values[2 * kOwnColumns];
-
-  TS_DEVICE static int row_in_warp(int row) { return lane_index() / 4 + 8 * row; }
-  TS_DEVICE static int first_column() { return 2 * (lane_index() % 4); }
-  // Counted from first_column().
-  TS_DEVICE static constexpr int column_offset(int column) { return column / 2 * 8 + column % 2; }
-
-  TS_DEVICE float& operator()(int row, int column) { return values[column / 2 * 4 + row * 2 + column % 2]; }
-
-  // Calls visit(value, row, column).
-  template <class Visit>
-  TS_DEVICE void for_each(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 2 * kOwnColumns; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
-  }
-};
-
-// The same share in 16 bits, which is also how wgmma takes a left operand from registers.
+// An Accumulator's share in 16 bits, which is also how wgmma takes a left operand from registers.
 template <class Element, int kColumns>
 struct Fragment {
   static constexpr int kBlocks = kColumns / 16;

@@ -190,6 +190,9 @@ struct BoxTiling {
   const Boxes& boxes;
   int extra;
 
+  TS_PORTABLE int size() const { return grid.tokens() + extra; }
+  // What a GridMap turns into coordinates for the copy engine.
+  TS_PORTABLE int origin(int tile) const { return tile * kSlots; }
   TS_PORTABLE int extra_tiles() const { return ceil_div(extra, kSlots); }
   TS_PORTABLE int count() const { return boxes.count + extra_tiles(); }
   TS_PORTABLE bool is_extra(int tile) const { return tile >= boxes.count; }

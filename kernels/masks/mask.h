@@ -44,6 +44,7 @@ template <int kSize>
 struct LinearTiling {
   int length;
 
+  TS_PORTABLE int size() const { return length; }
   TS_PORTABLE int count() const { return ceil_div(length, kSize); }
   // Where the copy engine finds the tile.
   TS_PORTABLE int origin(int tile) const { return tile * kSize; }
@@ -73,7 +74,7 @@ concept AttentionMask =
       M::kQueryTile;
       M::kKeyTile;
 
-      // Where tiles lie: tilings with count() and token(tile, slot).
+      // Where tiles lie: tilings with size(), count(), origin(tile) and token(tile, slot).
       mask.queries().token(i, i);
       mask.keys().token(i, i);
 

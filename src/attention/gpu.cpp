@@ -1,36 +1,33 @@
 #include "attention/gpu.h"
 
 #include "attention/hopper.h"
-#include "runtime/check.h"
+#include "attention/warp.h"
 
 namespace tilesieve::attention::gpu {
-namespace {
 
-const Problem& served(const Problem& problem) {
-  runtime::require<Unsupported>(problem.mask_kind != MaskKind::kNeighborhood,
-                                "neighborhood attention has no GPU back end");
-  return problem;
+std::size_t forward_workspace(const Problem& problem) {
+  return hopper::serves(problem) ? hopper::forward_workspace(problem) : 0;
 }
 
-}  // namespace
-
-std::size_t forward_workspace(const Problem& problem) { return hopper::forward_workspace(served(problem)); }
-
 void forward(const Problem& problem, const Results& results, Workspace workspace, Stream stream) {
-  hopper::forward(served(problem), results, workspace, stream);
+  if (hopper::serves(problem)) {
+    hopper::forward(problem, results, workspace, stream);
+  } else {
+    warp::forward(problem, results, stream);
+  }
 }
 
 std::size_t backward_workspace(const Problem& problem, const Results& results, const Gradients& gradients) {
-  return hopper::backward_workspace(served(problem), results, gradients);
+  return hopper::serves(problem, gradients) ? hopper::backward_workspace(problem, results, gradients)
+                                            : warp::backward_workspace(problem);
 }
 
 void backward(const Problem& problem, const Results& results, const Gradients& gradients, Workspace workspace,
               Stream stream) {
-  hopper::backward(served(problem), results, gradients, workspace, stream);
+  const auto differentiate = hopper::serves(problem, gradients) ? hopper::backward : warp::backward;
+  differentiate(problem, results, gradients, workspace, stream);
 }
 
-void multiply(const WindowProduct& /*product*/, Stream /*stream*/) {
-  throw Unsupported("the unfused neighborhood operators have no GPU back end");
-}
+void multiply(const WindowProduct& product, Stream stream) { warp::multiply(product, stream); }
 
 }  // namespace tilesieve::attention::gpu

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "attention/gpu_arguments.h"
+#include "attention/hopper_maps.h"
 #include "attention/hopper_plan.h"
-#include "attention/pass_params.h"
 #include "runtime/carver.h"
 #include "runtime/check.h"
-#include "runtime/tensor_map.h"
+#include "runtime/settings.h"
 
 namespace tilesieve::attention::hopper {
 namespace {
@@ -18,50 +19,29 @@ using Pass = PassVariant::Pass;
 constexpr std::int64_t kElementBytes = 2;
 constexpr std::int64_t kChunkBytes = 16;
 constexpr std::int64_t kChunkElements = kChunkBytes / kElementBytes;
-constexpr int kSlabColumns = 64;
 constexpr int kStoreRows = 16;  // each warp stores its own
-
-const runtime::Device& serving_device(const Problem& problem) {
-  const runtime::Device& device = runtime::device(problem.device.device_id);
-  require<Unsupported>(device.compute_capability == 90, "attention needs a Hopper GPU (sm_90), but ",
-                       problem.device, " is ", device.name, " (sm_", device.compute_capability, ")");
-  require<Unsupported>(runtime::element_bytes(problem.element) == kElementBytes, "q is ", problem.element,
-                       ", but attention on the GPU takes float16 or bfloat16");
-  require<Unsupported>(
-      (problem.head_size == 64 || problem.head_size == 128) && problem.value_size == problem.head_size,
-      "the head size is ", problem.head_size, " and the value size ", problem.value_size,
-      ", but attention on the GPU takes 64 for both or 128 for both");
-  return device;
-}
-
-// An operand with its extents. If the copy engine cannot follow it, `rows` is a copy's place in the
-// workspace.
-struct Placed {
-  Operand source;
-  int tokens;
-  int heads;
-  AlignedRows rows;
-  bool copied;
-};
 
 // What the two directions share.
 class Call {
  public:
   Call(const Problem& problem, Direction direction, void* workspace, Stream stream)
       : problem(problem),
-        device(serving_device(problem)),
+        device(runtime::device(problem.device.device_id)),
         plan(make_plan(problem, direction, {device.sm_count, device.l2_bytes})),
         stream(stream),
         carver(workspace),
         q(place_like_q(problem.q)),
-        k(place_like_k(problem.k)),
-        v(place_like_k(problem.v)) {}
+        k(place_like_k(problem.k, problem.extra_k)),
+        v(place_like_k(problem.v, problem.extra_v)) {}
 
   std::size_t workspace_bytes() const { return carver.bytes(); }
 
  protected:
   Placed place_like_q(const Operand& operand) { return place(operand, problem.query_length, problem.heads); }
-  Placed place_like_k(const Operand& operand) { return place(operand, problem.key_length, problem.kv_heads); }
+  PlacedKeys place_like_k(const Operand& operand, const Operand& extra) {
+    return {place(operand, problem.key_length, problem.kv_heads),
+            place(extra, problem.neighborhood.extra_keys, problem.kv_heads)};
+  }
 
   std::int64_t elements(int tokens, int heads) const {
     return std::int64_t{problem.batch} * tokens * heads * problem.head_size;
@@ -69,7 +49,6 @@ class Call {
   std::int64_t query_rows() const {
     return std::int64_t{problem.batch} * problem.heads * problem.query_length;
   }
-  Sinks sinks() const { return {static_cast<const float*>(problem.sink), problem.sink_stride}; }
 
   // Copies the operand if it was given a place in the workspace.
   void fetch(const Placed& operand) const {
@@ -81,14 +60,15 @@ class Call {
                         channel, chunks, operand.tokens, operand.heads});
   }
 
-  TensorMap tensor_map(const Placed& operand, int box_tokens) const {
-    if (operand.tokens == 0) return {};  // cannot be encoded, and is never read
-    const AlignedRows& rows = operand.rows;
-    return runtime::make_tensor_map(problem.element, rows.data,
-                                    {{problem.head_size, kElementBytes, kSlabColumns},
-                                     {operand.tokens, rows.token_stride, box_tokens},
-                                     {operand.heads, rows.head_stride, 1},
-                                     {problem.batch, rows.batch_stride, 1}});
+  void fetch_inputs() const {
+    for (const Placed* input : {&q, &k.main, &v.main, &k.extra, &v.extra}) fetch(*input);
+  }
+
+  // Calls `use` with the maker of tensor maps for the problem's kind of mask.
+  template <class Use>
+  void with_maps(Use use) const {
+    if (problem.mask_kind == MaskKind::kNeighborhood) return use(GridMaps{problem, plan.boxes});
+    use(SequenceMaps{problem, problem.mask});
   }
 
   void zero(const Placed& output) const {
@@ -123,8 +103,8 @@ class Call {
   Stream stream;
   runtime::Carver carver;
   const Placed q;
-  const Placed k;
-  const Placed v;
+  const PlacedKeys k;
+  const PlacedKeys v;
 
  private:
   Placed place(const Operand& operand, int tokens, int heads) {
@@ -150,6 +130,14 @@ void require_writable(const char* name, const Placed& output) {
   require(!output.copied, name, " starts at ", output.source.data, ", but must be aligned to 16 bytes");
 }
 
+void require_writable(const char* name, const PlacedKeys& output) {
+  require_writable(name, output.main);
+  require_writable(name, output.extra);
+}
+
+template <class Maps>
+using MasksOf = std::remove_cvref_t<decltype(Maps::mask)>;
+
 class ForwardCall : public Call {
  public:
   ForwardCall(const Problem& problem, void* workspace, Stream stream)
@@ -165,25 +153,27 @@ class ForwardCall : public Call {
     if (problem.key_length == 0) {
       zero(out);
       launch({.pass = Pass::kKeyless}, blocks_for(query_rows()),
-             KeylessParams{lse, sinks(), query_rows(), problem.heads, problem.query_length});
+             KeylessParams{lse, sinks(problem), query_rows(), problem.heads, problem.query_length});
       return;
     }
 
-    for (const Placed* input : {&q, &k, &v}) fetch(*input);
+    fetch_inputs();
     const TileShape tile = plan.variant.tile();
     runtime::zero_async(next_ticket_, sizeof(int), stream);
-    launch_main(plan.schedule.tickets(),
-                ForwardParams{.q = tensor_map(q, tile.queries / plan.variant.blocks()),
-                              .k = tensor_map(k, tile.keys),
-                              .v = tensor_map(v, tile.keys),
-                              .out = tensor_map(out, kStoreRows),
-                              .mask = problem.mask,
-                              .schedule = plan.schedule,
-                              .next_ticket = next_ticket_,
-                              .lse = lse,
-                              .sinks = sinks(),
-                              .scores = plan.scores,
-                              .heads_per_kv_head = problem.heads / problem.kv_heads});
+    with_maps([&]<class Maps>(const Maps& maps) {
+      launch_main(plan.schedule.tickets(),
+                  ForwardParams<MasksOf<Maps>>{.q = maps.of_queries(q, tile.queries / plan.variant.blocks()),
+                                               .k = maps.of_keys(k, tile.keys),
+                                               .v = maps.of_keys(v, tile.keys),
+                                               .out = maps.of_queries(out, kStoreRows),
+                                               .mask = maps.mask,
+                                               .schedule = plan.schedule,
+                                               .next_ticket = next_ticket_,
+                                               .lse = lse,
+                                               .sinks = sinks(problem),
+                                               .scores = plan.scores,
+                                               .heads_per_kv_head = problem.heads / problem.kv_heads});
+    });
   }
 
  private:
@@ -199,8 +189,8 @@ class BackwardCall : public Call {
         out_(place_like_q(results.out)),
         d_out_(place_like_q(gradients.d_out)),
         d_q_(place_like_q(gradients.d_q)),
-        d_k_(place_like_k(gradients.d_k)),
-        d_v_(place_like_k(gradients.d_v)),
+        d_k_(place_like_k(gradients.d_k, gradients.d_extra_k)),
+        d_v_(place_like_k(gradients.d_v, gradients.d_extra_v)),
         lse_(row_values(results.lse)),
         d_lse_(row_values(gradients.d_lse)),
         d_sink_(static_cast<float*>(gradients.d_sink)),
@@ -209,9 +199,6 @@ class BackwardCall : public Call {
         warps_done_(carver.take<int>(key_tiles())),
         parts_per_head_(plan.schedule.streams.per_batch / problem.kv_heads),
         dkv_parts_(carver.take<float>(parts_per_head_ > 1 ? 2 * kv_elements() * parts_per_head_ : 0)) {
-    require<Unsupported>(!gradients.deterministic,
-                         "attention's backward pass on the GPU adds up dQ in no fixed order, so it cannot be "
-                         "deterministic; the CPU's is");
     require_writable("d_q", d_q_);
     require_writable("d_k", d_k_);
     require_writable("d_v", d_v_);
@@ -220,70 +207,69 @@ class BackwardCall : public Call {
   void run() const {
     const runtime::ContextGuard context(device);
     if (query_rows() == 0) {
-      zero(d_k_);
-      zero(d_v_);
+      for (const Placed* output : {&d_k_.main, &d_v_.main, &d_k_.extra, &d_v_.extra}) zero(*output);
     } else {
-      differentiate();
+      with_maps([&](const auto& maps) { differentiate(maps); });
     }
     if (d_sink_ != nullptr) {
       launch({.pass = Pass::kDsink, .query_tile = tile_.queries}, {static_cast<unsigned>(problem.heads)},
-             DsinkParams{scratch_, sinks(), d_sink_, problem.batch});
+             DsinkParams{scratch_, sinks(problem), d_sink_, problem.batch});
     }
   }
 
  private:
-  static RowValues row_values(const RowOperand& rows) {
-    return {static_cast<float*>(rows.data), rows.batch_stride, rows.head_stride, rows.token_stride};
-  }
-
   std::int64_t kv_elements() const { return elements(problem.key_length, problem.kv_heads); }
 
   int query_tiles() const { return problem.batch * problem.heads * scratch_.tiles; }
   int key_tiles() const { return plan.schedule.streams.count * plan.schedule.tiles; }
 
   QueryScratch carve_scratch() {
-    const int tiles = ceil_div(problem.query_length, tile_.queries);
+    const int tiles = plan.query_tiles;
     const std::int64_t rows = std::int64_t{problem.batch} * problem.heads * tiles * tile_.queries;
     return {carver.take<float>(2 * rows), carver.take<float>(rows * problem.head_size), problem.heads, tiles};
   }
 
-  void differentiate() const {
-    for (const Placed* input : {&q, &k, &v, &out_, &d_out_}) fetch(*input);
-    launch({Pass::kDelta, problem.element, problem.head_size, tile_.queries},
-           {static_cast<unsigned>(query_tiles())},
-           DeltaParams{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, problem.query_length,
-                       &progress_->next_item,
-                       std::int64_t{sizeof(BackwardProgress) / sizeof(int)} + key_tiles()});
+  template <class Maps>
+  void differentiate(const Maps& maps) const {
+    using Masks = MasksOf<Maps>;
+    fetch_inputs();
+    fetch(out_);
+    fetch(d_out_);
+    launch(
+        {Pass::kDelta, problem.element, problem.head_size, tile_.queries, kIsOnGrid<Masks>},
+        {static_cast<unsigned>(query_tiles())},
+        DeltaParams<Masks>{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, maps.mask, &progress_->next_item,
+                           std::int64_t{sizeof(BackwardProgress) / sizeof(int)} + key_tiles()});
     launch_main(std::max(plan.schedule.tickets(), query_tiles()),
-                BackwardParams{.q = tensor_map(q, tile_.queries),
-                               .k = tensor_map(k, tile_.keys),
-                               .v = tensor_map(v, tile_.keys),
-                               .d_out = tensor_map(d_out_, tile_.queries),
-                               .d_k = tensor_map(d_k_, kStoreRows),
-                               .d_v = tensor_map(d_v_, kStoreRows),
-                               .d_q = d_q_.rows,
-                               .mask = problem.mask,
-                               .schedule = plan.schedule,
-                               .scratch = scratch_,
-                               .progress = progress_,
-                               .warps_done = warps_done_,
-                               .dkv_parts = parts_per_head_ > 1 ? dkv_parts_ : nullptr,
-                               .scores = plan.scores,
-                               .scale = static_cast<float>(problem.scale),
-                               .heads_per_kv_head = problem.heads / problem.kv_heads});
+                BackwardParams<Masks>{.q = maps.of_queries(q, tile_.queries),
+                                      .k = maps.of_keys(k, tile_.keys),
+                                      .v = maps.of_keys(v, tile_.keys),
+                                      .d_out = maps.of_queries(d_out_, tile_.queries),
+                                      .d_k = maps.of_keys(d_k_, kStoreRows),
+                                      .d_v = maps.of_keys(d_v_, kStoreRows),
+                                      .d_q = d_q_.rows,
+                                      .mask = maps.mask,
+                                      .schedule = plan.schedule,
+                                      .scratch = scratch_,
+                                      .progress = progress_,
+                                      .warps_done = warps_done_,
+                                      .dkv_parts = parts_per_head_ > 1 ? dkv_parts_ : nullptr,
+                                      .scores = plan.scores,
+                                      .scale = static_cast<float>(problem.scale),
+                                      .heads_per_kv_head = problem.heads / problem.kv_heads});
     if (parts_per_head_ == 1) return;
     const std::int64_t quads = kv_elements() / 4;
     launch({Pass::kDkv, problem.element, problem.head_size}, {blocks_for(quads).x, 2},
-           DkvParams{dkv_parts_, d_k_.rows.data, d_v_.rows.data, quads, problem.key_length, problem.kv_heads,
-                     parts_per_head_});
+           DkvParams{dkv_parts_, d_k_.main.rows.data, d_v_.main.rows.data, quads, problem.key_length,
+                     problem.kv_heads, parts_per_head_});
   }
 
   const TileShape tile_;
   const Placed out_;
   const Placed d_out_;
   const Placed d_q_;
-  const Placed d_k_;
-  const Placed d_v_;
+  const PlacedKeys d_k_;
+  const PlacedKeys d_v_;
   const RowValues lse_;
   const RowValues d_lse_;
   float* const d_sink_;
@@ -294,7 +280,32 @@ class BackwardCall : public Call {
   float* const dkv_parts_;
 };
 
+bool serves_grid(const Problem& problem) {
+  // Under fewer keys than these, tiles of 128 waste more than the warp-level kernels lose.
+  constexpr int kFewestKeysInLine = 64;
+  constexpr int kFewestKeysInBox = 192;
+  constexpr int kMostTokens = 1 << 23;  // each may start a tile, whose slots need numbers
+  const Neighborhood& grid = problem.neighborhood;
+  // A tensor map has one extent for all dilation groups.
+  const bool even_groups =
+      std::ranges::all_of(grid.axes, [](const WindowAxis& axis) { return axis.length % axis.dilation == 0; });
+  return even_groups && problem.bias == nullptr && std::max(grid.tokens(), grid.extra_keys) <= kMostTokens &&
+         grid.window_keys() + grid.extra_keys >= (grid.rank() == 1 ? kFewestKeysInLine : kFewestKeysInBox);
+}
+
 }  // namespace
+
+bool serves(const Problem& problem) {
+  return runtime::device(problem.device.device_id).compute_capability == 90 &&
+         !runtime::warp_level_forced() && runtime::element_bytes(problem.element) == kElementBytes &&
+         (problem.head_size == 64 || problem.head_size == 128) && problem.value_size == problem.head_size &&
+         (problem.mask_kind != MaskKind::kNeighborhood || serves_grid(problem));
+}
+
+// dQ is added up in no fixed order.
+bool serves(const Problem& problem, const Gradients& gradients) {
+  return serves(problem) && !gradients.deterministic;
+}
 
 std::size_t forward_workspace(const Problem& problem) {
   return ForwardCall(problem, nullptr, nullptr).workspace_bytes();

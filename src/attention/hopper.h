@@ -1,9 +1,13 @@
-// The Hopper back end. Each function throws Unsupported for a problem or a GPU that it does not serve.
+// The Hopper back end.
 #pragma once
 
 #include "attention/problem.h"
 
 namespace tilesieve::attention::hopper {
+
+// The other functions take only what these accept.
+bool serves(const Problem& problem);
+bool serves(const Problem& problem, const Gradients& gradients);
 
 std::size_t forward_workspace(const Problem& problem);
 void forward(const Problem& problem, const Results& results, Workspace workspace, Stream stream);

@@ -1,10 +1,10 @@
 #include "attention/hopper_plan.h"
 
 #include <algorithm>
-#include <limits>
-#include <numbers>
 #include <numeric>
 
+#include "attention/box_plan.h"
+#include "attention/gpu_arguments.h"
 #include "runtime/check.h"
 
 namespace tilesieve::attention::hopper {
@@ -21,22 +21,11 @@ constexpr int kEarlyStreams = 12;
 // Outliers are few by nature: one rank in this many is examined.
 constexpr int kRanksPerEarlyRank = 32;
 
-ScoreForm score_form(const Problem& problem) {
-  if (problem.softcap != 0) return ScoreForm::kSoftcapped;
-  return problem.scale >= std::numeric_limits<float>::min() ? ScoreForm::kScaled : ScoreForm::kPrescaled;
-}
-
-ScoreScale score_scale(const Problem& problem) {
-  double outer = problem.scale;
-  if (score_form(problem) == ScoreForm::kSoftcapped) outer = problem.softcap;
-  if (score_form(problem) == ScoreForm::kPrescaled) outer = 1;
-  return {static_cast<float>(problem.scale / outer), static_cast<float>(outer * std::numbers::log2e)};
-}
-
 // A backward item takes as many query heads as share a KV head and a mask, summing their dK and dV in
-// registers, unless that leaves too few items.
+// registers, unless that leaves too few items. Only a sequence's sums can be split.
 int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
   int shared = problem.heads / problem.kv_heads;
+  if (problem.mask_kind == MaskKind::kNeighborhood) return shared;
   if (problem.mask_kind == MaskKind::kIntervals) shared = std::gcd(shared, int{problem.mask.heads_per_plane});
   const std::int64_t single_head_items = std::int64_t{problem.batch} * problem.heads * tiles;
   int heads =
@@ -62,28 +51,41 @@ std::int64_t streams_in_l2(const Problem& problem, Direction direction, int head
 
 Plan make_plan(const Problem& problem, Direction direction, Capacity capacity) {
   MainVariant variant{direction, problem.element, problem.head_size, problem.mask_kind, score_form(problem)};
+  if (problem.mask_kind == MaskKind::kNeighborhood) variant.rank = problem.neighborhood.rank();
   variant.paired = variant.can_pair() && problem.query_length >= kFewestPairedQueries;
-  const int query_tiles = ceil_div(problem.query_length, variant.tile().queries);
-  const int key_tiles = ceil_div(problem.key_length, variant.tile().keys);
+  const bool forward = direction == Direction::kForward;
+  const TileShape tile = variant.tile();
+  int query_tiles = ceil_div(problem.query_length, tile.queries);
+  int key_tiles = ceil_div(problem.key_length, tile.keys);
+  NeighborhoodParams boxes = {};
+  if (problem.mask_kind == MaskKind::kNeighborhood) {
+    boxes = plan_boxes(problem.neighborhood, tile.queries, tile.keys,
+                       forward ? Placement::kFloating : Placement::kFixed);
+    query_tiles = boxes.queries.count;
+    if (!forward) key_tiles = boxes.keys.count + ceil_div(boxes.grid.extra_keys, tile.keys);
+  }
   const std::int64_t all_tiles =
       std::int64_t{problem.batch} * problem.heads * std::max({query_tiles, key_tiles, 1});
   runtime::require<Unsupported>(all_tiles <= kMaxTokens, "batch x heads x tiles is ", all_tiles,
                                 ", but one call on the GPU takes at most ", kMaxTokens);
 
-  const bool forward = direction == Direction::kForward;
   const int heads_per_stream = forward ? 1 : backward_heads_per_stream(problem, key_tiles, capacity.sm_count);
   const int streams_per_batch = problem.heads / heads_per_stream;
   const int streams = problem.batch * streams_per_batch;
   const auto section = static_cast<int>(std::clamp<std::int64_t>(
       streams, 1, streams_in_l2(problem, direction, heads_per_stream, capacity.l2_bytes)));
   const int tiles = forward ? query_tiles : key_tiles;
-  const bool uneven = problem.mask_kind == MaskKind::kIntervals && section < std::min(streams, kEarlyStreams);
+  const bool has_outliers =
+      problem.mask_kind == MaskKind::kIntervals || (!forward && boxes.grid.extra_keys > 0);
+  const bool uneven = has_outliers && section < std::min(streams, kEarlyStreams);
   return {variant,
           score_scale(problem),
           {.streams = {streams, streams_per_batch, heads_per_stream, section},
            .tiles = tiles,
            .early_streams = uneven ? std::min(streams, kEarlyStreams) : 0,
-           .early_ranks = ceil_div(tiles, kRanksPerEarlyRank)}};
+           .early_ranks = ceil_div(tiles, kRanksPerEarlyRank)},
+          query_tiles,
+          boxes};
 }
 
 }  // namespace tilesieve::attention::hopper

@@ -16,6 +16,8 @@ struct Plan {
   MainVariant variant;
   ScoreScale scores;
   Schedule schedule;
+  int query_tiles;
+  NeighborhoodParams boxes;  // for a neighborhood
 };
 
 Plan make_plan(const Problem& problem, Direction direction, Capacity capacity);

@@ -26,6 +26,7 @@ struct MainVariant {
   MaskKind mask;
   ScoreForm score_form;
   bool paired = false;  // two blocks of a cluster share each K and V tile
+  int rank = 0;         // of a neighborhood's grid
 
   auto operator<=>(const MainVariant&) const = default;
 
@@ -44,13 +45,14 @@ struct PassVariant {
   std::optional<ElementType> element = std::nullopt;
   int head_size = 0;
   int query_tile = 0;
+  bool on_grid = false;
 
   auto operator<=>(const PassVariant&) const = default;
 
   runtime::KernelSpec spec() const;
 };
 
-// Every kernel that attention may launch on this architecture.
+// The kernels of all but rare calls.
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability);
 
 }  // namespace tilesieve::attention

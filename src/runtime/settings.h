@@ -36,7 +36,7 @@ bool compile_log_enabled();
 bool debug_enabled();
 void set_debug_enabled(bool enabled);
 
-// TILESIEVE_WARP_LEVEL: a Hopper GPU runs the experts' kernels for other GPUs instead of its own.
+// TILESIEVE_WARP_LEVEL: a Hopper GPU runs the kernels for other GPUs instead of its own.
 bool warp_level_forced();
 void set_warp_level_forced(bool forced);
 

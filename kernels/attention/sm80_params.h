@@ -1,0 +1,128 @@
+// What the host passes to the warp-level attention kernels, and the shapes that both sides must know.
+//
+// In all of them a block keeps its *own* tokens, of one side, and streams the *others* through in stages.
+#pragma once
+
+#ifndef __CUDACC__
+#include <compare>
+#endif
+
+#include "attention/pass_params.h"
+#include "attention/schedule.h"
+#include "attention/score_form.h"
+#include "common/rows.h"
+#include "masks/boxes.h"
+
+namespace tilesieve {
+
+enum class Sweep : cuda::std::uint8_t {
+  kForward,
+  kQueryGradient,
+  kKeyGradient,
+  // The targets of a WindowProduct.
+  kToSlots,
+  kToQueries,
+  kToKeys,
+};
+
+inline constexpr int kSweepMaskTile = 128;  // for masks over sequences, on both sides
+
+struct SweepShape {
+  Sweep sweep;
+  int element_bytes;
+  int piece_bytes;  // what a thread copies at once
+  int head_size;    // padded, like the next
+  int value_size;
+  int slices;  // blocks that share a wide result's channels, each working out all the scores
+  int warps;
+  int warp_tiles;  // of 16 own tokens
+  int chunk;       // others that a warp multiplies at once
+  int resident;    // blocks on an SM, as far as registers go
+  bool biased;
+
+  TS_PORTABLE constexpr Side own_side() const {
+    return sweep == Sweep::kKeyGradient || sweep == Sweep::kToKeys ? Side::kKeys : Side::kQueries;
+  }
+  TS_PORTABLE constexpr int threads() const { return 32 * warps; }
+  TS_PORTABLE constexpr int warp_rows() const { return 16 * warp_tiles; }
+  TS_PORTABLE constexpr int own_rows() const { return warps * warp_rows(); }
+
+  TS_PORTABLE constexpr int own_columns() const {
+    if (sweep == Sweep::kForward) return greater(head_size, value_size / slices);
+    return other_columns();
+  }
+
+  TS_PORTABLE constexpr int other_columns() const {
+    if (sweep == Sweep::kForward) return head_size + value_size / slices;
+    return sweep >= Sweep::kToSlots ? head_size / slices : head_size + value_size;
+  }
+
+  // Others that a warp fetches at once. Long rows come in short stages, which should still occupy all warps.
+  TS_PORTABLE constexpr int fetched_rows() const { return other_columns() * element_bytes <= 128 ? 32 : 16; }
+
+  // Each row ends in an odd number of 16 bytes. An other's hold its notes, and a bit for each own token.
+  TS_PORTABLE constexpr int own_row_bytes() const { return own_columns() * element_bytes + 16; }
+  TS_PORTABLE constexpr int other_row_bytes() const {
+    const int notes = (own_side() == Side::kKeys || sweep >= Sweep::kToSlots ? 8 : 0) + (biased ? 8 : 0);
+    return other_columns() * element_bytes + (notes + ceil_div(own_rows(), 32) * 4 <= 16 ? 16 : 48);
+  }
+
+  TS_PORTABLE constexpr int64_t shared_bytes(int64_t other_rows) const {
+    return own_rows() * int64_t{own_row_bytes()} + other_rows * other_row_bytes();
+  }
+
+#ifndef __CUDACC__
+  auto operator<=>(const SweepShape&) const = default;
+#endif
+};
+
+// Which others a block meets.
+struct WalkParams {
+  Streams streams;  // each is one batch entry and one head of the own side
+  Divisor tiles;    // of each stream
+  int stage_rows;
+  MaskParams mask;
+  Neighborhood grid;
+  Boxes boxes;
+};
+
+// A grid's keys or their gradients, or the extra ones.
+struct KeyRows {
+  StridedRows k;
+  StridedRows v;
+};
+
+// [heads, offsets] floats.
+struct BiasParams {
+  const float* values;
+  float* gradient;    // zero at launch; null if not wanted
+  int shared_offset;  // in bytes: where a block collects its part of the gradient, or 0 if there is no room
+};
+
+struct SweepParams {
+  WalkParams walk;
+  StridedRows q;
+  KeyRows keys[2];
+  StridedRows out;
+  RowValues lse;
+  Sinks sinks;
+  BiasParams bias;
+  ScoreScale scores;
+  Divisor heads_per_kv_head;
+
+  StridedRows d_out;
+  RowValues d_lse;
+  StridedRows d_q;
+  KeyRows d_keys[2];
+  QueryScratch scratch;  // in tiles of one query, with no sums
+  float scale;
+};
+
+struct WindowProductParams {
+  WalkParams walk;
+  StridedRows queries;
+  StridedRows keys;
+  StridedRows slots;
+};
+
+}  // namespace tilesieve

@@ -1,0 +1,16 @@
+// Attention on mma.sync, for any GPU from sm_80 up.
+#pragma once
+
+#include "attention/problem.h"
+
+namespace tilesieve::attention::warp {
+
+void forward(const Problem& problem, const Results& results, Stream stream);
+
+std::size_t backward_workspace(const Problem& problem);
+void backward(const Problem& problem, const Results& results, const Gradients& gradients, Workspace workspace,
+              Stream stream);
+
+void multiply(const WindowProduct& product, Stream stream);
+
+}  // namespace tilesieve::attention::warp

@@ -1,0 +1,171 @@
+#include "attention/warp_variants.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "attention/spelling.h"
+#include "runtime/check.h"
+
+namespace tilesieve::attention::warp {
+namespace {
+
+using runtime::concat;
+
+constexpr int kSmRegisters = 64 << 10;
+constexpr int kMostResultColumns = 256;
+
+struct SweepSpelling {
+  std::string_view label;
+  std::string_view header;
+  std::string_view kernel;
+};
+
+SweepSpelling spell_sweep(Sweep sweep) {
+  constexpr std::array<SweepSpelling, 6> kSweeps = {{{"forward", "forward", "forward"},
+                                                     {"dq", "backward", "query_gradient"},
+                                                     {"dkv", "backward", "key_gradient"},
+                                                     {"to_slots", "window_product", "window_product"},
+                                                     {"to_queries", "window_product", "window_product"},
+                                                     {"to_keys", "window_product", "window_product"}}};
+  return kSweeps.at(static_cast<std::size_t>(sweep));
+}
+
+int result_columns(Sweep sweep, int head_size, int value_size) {
+  if (sweep == Sweep::kForward) return value_size;
+  if (sweep == Sweep::kKeyGradient) return head_size + value_size;
+  return sweep == Sweep::kToSlots ? 0 : head_size;
+}
+
+// Of a thread, for the results and a chunk's scores.
+int sum_registers(const SweepShape& shape) {
+  const bool two_kinds_of_score = shape.sweep == Sweep::kQueryGradient || shape.sweep == Sweep::kKeyGradient;
+  const int results = result_columns(shape.sweep, shape.head_size, shape.value_size) / shape.slices;
+  return shape.warp_tiles * (results + (two_kinds_of_score ? 2 : 1) * shape.chunk) / 2;
+}
+
+// For addresses, operands and the walk.
+int other_registers(const Demand& demand) {
+  return 60 + (demand.rank > 0 ? 8 * demand.rank - 8 : 0) + (demand.biased ? 24 : 0) +
+         (demand.element == ElementType::kFloat32 ? 32 : 0) + (demand.piece_bytes < 16 ? 24 : 0);
+}
+
+// From the quickest to the smallest. Two tiles to a warp halve its reads of shared memory, but widen its run.
+std::vector<SweepShape> candidates(const Demand& demand) {
+  const int element_bytes = runtime::element_bytes(demand.element);
+  const int slices = std::max(
+      ceil_div(result_columns(demand.sweep, demand.head_size, demand.value_size), kMostResultColumns), 1);
+  const auto padded = [&](int size) { return std::max(ceil_div(size, 16 * slices), 1) * 16 * slices; };
+  const bool long_runs =
+      !demand.narrow && !demand.biased && element_bytes == 2 && demand.sweep < Sweep::kToSlots;
+  std::vector<SweepShape> shapes;
+  for (const auto [warps, warp_tiles, chunk] : std::initializer_list<std::array<int, 3>>{
+           {4, 2, 64}, {4, 2, 32}, {4, 1, 64}, {4, 1, 32}, {4, 1, 16}, {2, 1, 16}, {1, 1, 16}}) {
+    SweepShape shape = {demand.sweep,
+                        element_bytes,
+                        demand.piece_bytes,
+                        padded(demand.head_size),
+                        padded(demand.value_size),
+                        slices,
+                        warps,
+                        warp_tiles,
+                        chunk,
+                        1,
+                        demand.biased};
+    const int registers = sum_registers(shape) + other_registers(demand);
+    if (((warp_tiles > 1 || chunk > 32) && !long_runs) || (registers > 255 && chunk > 16)) continue;
+    // Only many blocks in flight hide the latency of a few short stages.
+    if (demand.narrow) shape.resident = std::max(kSmRegisters / shape.threads() / registers, 1);
+    shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+int shared_bytes_of(int compute_capability) {
+  if (compute_capability == 80 || compute_capability == 87) return 163 << 10;
+  return (compute_capability >= 90 && compute_capability < 120 ? 227 : 99) << 10;
+}
+
+}  // namespace
+
+runtime::KernelSpec SweepVariant::spec() const {
+  const auto& [sweep, element_bytes, piece_bytes, head_size, value_size, slices, warps, warp_tiles, chunk,
+               resident, biased] = shape;
+  const SweepSpelling words = spell_sweep(sweep);
+  const std::string walk = mask == MaskKind::kNeighborhood
+                               ? concat("SpanWalk<", rank)
+                               : concat("TileWalk<", spell(mask).code, "<kSweepMaskTile, kSweepMaskTile>");
+  std::string name = concat("attention_warp_", words.label, '.', spell(element).label, ".d", head_size);
+  if (value_size != head_size) name += concat(".v", value_size);
+  name += concat('.', spell(mask).label, rank > 0 ? concat(rank) : "",
+                 biased ? ".bias" : spell(score_form).label);
+  if (piece_bytes != 16) name += concat(".piece", piece_bytes);
+  return {
+      .name = concat(name, ".t", shape.own_rows(), 'x', chunk),
+      .source = concat("#include \"attention/sm80_", words.header, ".cuh\"\n",  //
+                       "#include \"masks/dense.h\"\n",                          //
+                       "#include \"masks/intervals.h\"\n",                      //
+                       "using namespace tilesieve;\n",                          //
+                       "struct Config {\n",                                     //
+                       "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ",
+                       element_bytes, ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices,
+                       ", ", warps, ", ", warp_tiles, ", ", chunk, ", ", resident, ", ", biased, "};\n",  //
+                       "  using Element = ", spell(element).code, ";\n",                                  //
+                       "  using Walk = ", walk, ", kShape>;\n",                                           //
+                       "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
+      .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
+}
+
+SweepVariant variant_for(const Demand& demand, int max_shared_bytes) {
+  const std::vector<SweepShape> shapes = candidates(demand);
+  const auto bytes = [](const SweepShape& shape) {
+    return shape.shared_bytes(2 * std::max(shape.chunk, shape.fetched_rows()));
+  };
+  auto best = std::ranges::find_if(shapes, [&](const SweepShape& shape) {
+    return shape.chunk > 16 && 2 * bytes(shape) <= max_shared_bytes;
+  });
+  if (best == shapes.end())
+    best = std::ranges::find_if(shapes,
+                                [&](const SweepShape& shape) { return bytes(shape) <= max_shared_bytes; });
+  runtime::require<Unsupported>(best != shapes.end(), "a head size of ", demand.head_size,
+                                " and a value size of ", demand.value_size, " in ", demand.element, " need ",
+                                bytes(shapes.back()), " bytes of shared memory, but this GPU has ",
+                                max_shared_bytes);
+  return {*best, demand.element, demand.mask, demand.rank, demand.score_form};
+}
+
+std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
+  using enum ElementType;
+  using enum MaskKind;
+  std::set<SweepVariant> variants;
+  const auto add = [&](std::initializer_list<Sweep> sweeps, Demand demand) {
+    for (const Sweep sweep : sweeps) {
+      demand.sweep = sweep;
+      demand.value_size = demand.head_size;
+      variants.insert(variant_for(demand, shared_bytes_of(compute_capability)));
+    }
+  };
+  const auto fused = {Sweep::kForward, Sweep::kQueryGradient, Sweep::kKeyGradient};
+  for (const ElementType element : {kBFloat16, kFloat16}) {
+    for (const int size : {64, 128}) {
+      for (const MaskKind mask : {kDense, kCausal, kIntervals})
+        add(fused, {.element = element, .head_size = size, .mask = mask});
+    }
+    const Demand image = {
+        .element = element, .head_size = 32, .mask = kNeighborhood, .rank = 2, .narrow = true};
+    Demand biased = image;
+    biased.biased = true;
+    biased.score_form = ScoreForm::kPrescaled;
+    add(fused, image);
+    add(fused, biased);
+    add({Sweep::kToSlots, Sweep::kToQueries, Sweep::kToKeys}, image);
+    add(fused, {.element = element, .head_size = 128, .mask = kNeighborhood, .rank = 3});
+  }
+  add(fused, {.element = kFloat32, .head_size = 32, .mask = kNeighborhood, .rank = 2, .narrow = true});
+
+  std::vector<runtime::KernelSpec> specs;
+  std::ranges::transform(variants, std::back_inserter(specs), &SweepVariant::spec);
+  return specs;
+}
+
+}  // namespace tilesieve::attention::warp

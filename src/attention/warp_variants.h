@@ -1,0 +1,45 @@
+// The compile-time variants of the warp-level attention kernels.
+#pragma once
+
+#include <compare>
+#include <vector>
+
+#include "attention/problem.h"
+#include "attention/sm80_params.h"
+#include "runtime/kernel.h"
+
+namespace tilesieve::attention::warp {
+
+// What a call asks of a kernel.
+struct Demand {
+  Sweep sweep;
+  ElementType element;
+  int head_size;
+  int value_size;
+  MaskKind mask;
+  int rank = 0;         // of a neighborhood's grid
+  bool narrow = false;  // so few others for each token that moving them takes longer than multiplying
+  ScoreForm score_form = ScoreForm::kScaled;
+  bool biased = false;
+  int piece_bytes = 16;
+};
+
+struct SweepVariant {
+  SweepShape shape;
+  ElementType element;
+  MaskKind mask;
+  int rank;
+  ScoreForm score_form;
+
+  auto operator<=>(const SweepVariant&) const = default;
+
+  runtime::KernelSpec spec() const;
+};
+
+// Throws Unsupported if even the smallest tiles of such wide heads need more shared memory.
+SweepVariant variant_for(const Demand& demand, int max_shared_bytes);
+
+// Those of the commonest calls. Any head size has kernels, so there are too many to list.
+std::vector<runtime::KernelSpec> kernel_specs(int compute_capability);
+
+}  // namespace tilesieve::attention::warp
