@@ -59,6 +59,18 @@ def test_libraries_find_the_package_without_loading_a_framework(tmp_path):
     ]
 
 
+def test_natten_has_its_submodules_old_names_and_version(tmp_path):
+    script = """
+        compat.install()
+        from natten.functional import natten2dav
+        from natten.utils.varlen import generate_varlen_parameters
+        import natten
+        print(natten2dav is compat.natten.functional.natten2dav)
+        print(metadata.version("natten"), natten.__version__)
+    """
+    assert run(tmp_path, script) == ["True", "0.21.6 0.21.6"]
+
+
 def test_a_second_call_changes_nothing(tmp_path):
     script = """
         compat.install()

@@ -24,10 +24,12 @@ class Package:
 
 PACKAGES = (
     Package("flashmask", "4.0.0", "tilesieve.compat.flashmask", ("flashmask",)),
+    Package("natten", "0.21.6", "tilesieve.compat.natten", ("natten",)),
     Package(
         "paired_nvfp4_kernels", "0.14.0", "tilesieve.compat.paired_nvfp4_kernels", ("paired_nvfp4_kernels",)
     ),
 )
+_DINAT = "transformers.models.dinat.modeling_dinat"
 
 
 def _drop_in_name(import_name: str) -> str | None:
@@ -65,10 +67,32 @@ class _AliasLoader(importlib.abc.Loader):
         sys.modules[module.__name__] = importlib.import_module(self._target)
 
 
+def _repair_dinat(module: ModuleType) -> None:
+    from tilesieve.compat.natten import _dinat  # only now, since it loads PyTorch
+
+    _dinat.repair(module)
+
+
+class _DinatLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _repair_dinat(module)
+
+
+def _dinat_spec(path: Sequence[str] | None) -> importlib.machinery.ModuleSpec | None:
+    spec = importlib.machinery.PathFinder.find_spec(_DINAT, path)
+    if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+        return None
+    spec.loader = _DinatLoader(_DINAT, spec.loader.path)
+    return spec
+
+
 class _Finder(importlib.metadata.DistributionFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
+        if fullname == _DINAT:
+            return _dinat_spec(path)
         name = _drop_in_name(fullname)
         if name is None or (ours := importlib.util.find_spec(name)) is None:
             return None
@@ -94,6 +118,9 @@ def install() -> None:
     `importlib.util.find_spec` and `importlib.metadata` then report the packages as installed. An installed
     original is shadowed. Calling this again is harmless.
 
+    It also replaces the attention step of Hugging Face's DiNAT, which gives NATTEN its axes in the wrong
+    order. It does so when that model is imported, or at once if it has been.
+
     Raises:
         ImportError: if an original has been imported already, since its users would go on calling it.
     """
@@ -106,3 +133,5 @@ def install() -> None:
                 )
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+    if _DINAT in sys.modules:
+        _repair_dinat(sys.modules[_DINAT])
