@@ -12,10 +12,11 @@ from typing import NamedTuple
 from tools.environment import CPUS, PYTHON, ROOT, variables
 
 MAX_WORKERS = 12  # each holds a CUDA context
-# The folders of tests/ that exercise each family.
+# The folders of tests/ that exercise each family, without their subfolders.
 _FAMILIES = {
     "attention": ("attention", "masks", "compat", "integrations", "examples", "bench", "runtime"),
     "moe": ("moe",),
+    "neighborhood": ("neighborhood", "compat/natten", "integrations/diffusers", "bench/neighborhood"),
 }
 _LINES_SHOWN = 40
 
@@ -43,7 +44,7 @@ def require_gpu() -> None:
 
 def _test_steps(families: list[str]) -> list[Step]:
     folders = {ROOT / "tests" / folder for family in families for folder in _FAMILIES[family]}
-    files = sorted(file for folder in folders for file in folder.rglob("test_*.py"))
+    files = sorted(file for folder in folders for file in folder.glob("test_*.py"))
     # A signal cannot interrupt a wait for a hung kernel, so the time limit ends the process from a thread.
     pytest = [str(PYTHON), "-m", "pytest", "-q", "--tb=short", "--timeout-method=thread", "--require-gpu"]
     limit = {"PYTEST_TIMEOUT": os.environ.get("PYTEST_TIMEOUT", "120")}

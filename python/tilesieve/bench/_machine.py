@@ -3,8 +3,9 @@
 import os
 import platform
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import date
 from fnmatch import fnmatchcase
 from itertools import repeat
@@ -14,6 +15,7 @@ import torch
 
 import tilesieve
 from tilesieve._kernels import compile_kernel, kernel_specs
+from tilesieve._native import library
 from tilesieve.bench._results import Machine
 
 ARCHITECTURE = "sm_90a"
@@ -31,6 +33,17 @@ def compile_kernels(patterns: Collection[str]) -> None:
     specs = [spec for spec in kernel_specs(ARCHITECTURE) if any(fnmatchcase(spec.name, p) for p in patterns)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         list(threads.map(compile_kernel, specs, repeat(ARCHITECTURE)))
+
+
+@contextmanager
+def forcing_warp_level(forced: bool) -> Iterator[None]:
+    """Hold Tilesieve to the kernels that other GPUs than Hopper use."""
+    before = library().warp_level_forced()
+    library().set_warp_level_forced(forced)
+    try:
+        yield
+    finally:
+        library().set_warp_level_forced(before)
 
 
 def describe() -> Machine:

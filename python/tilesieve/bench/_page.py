@@ -5,10 +5,11 @@ from pathlib import Path
 from tilesieve.bench._attention import report as attention
 from tilesieve.bench._chart import draw
 from tilesieve.bench._moe import report as moe
+from tilesieve.bench._neighborhood import report as neighborhood
 from tilesieve.bench._results import RESULTS_FOLDER, Results, load_complete
 
 _DOCS_FOLDER = Path("docs")
-FAMILIES = {"attention": attention, "moe": moe}
+FAMILIES = {"attention": attention, "moe": moe, "neighborhood": neighborhood}
 
 _INTRODUCTION = """\
 <!-- Written by `tilesieve bench report` from benchmarks/results/. Do not edit. -->
@@ -37,6 +38,8 @@ tilesieve bench attention --peers all          # beside FlexAttention too
 tilesieve bench attention --cases 'causal*-8k' full-32k --peers cudnn
 tilesieve bench moe                            # beside every peer
 tilesieve bench moe --cases 'kimi*' '*-8192' --peers bf16
+tilesieve bench neighborhood                   # beside every peer, and NATTEN's recorded times
+tilesieve bench neighborhood --cases 'hunyuan*' 'card*'
 tilesieve bench report                         # rewrite this page and its charts
 ```
 

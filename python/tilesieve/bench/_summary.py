@@ -8,6 +8,8 @@ from tilesieve.bench._results import OURS, Row
 _LABELS = {
     OURS: "Tilesieve",
     "cudnn": "cuDNN",
+    "flash": "FlashAttention-2",
+    "natten": "NATTEN, recorded",
     "flex": "FlexAttention",
     "varlen": "varlen_attn",
     "sdpa": "SDPA, dense mask",

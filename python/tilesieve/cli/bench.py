@@ -36,6 +36,14 @@ def add_parser(subparsers: Any) -> None:
         peers="bf16, fp8, fp32 and warp (our own warp-level kernel)",
         default_peers="all",
     )
+    _add_family(
+        commands,
+        "neighborhood",
+        "neighborhood attention against NATTEN's recorded times, and the warp-level attention kernels",
+        cases="nat-7 or 'hunyuan*'",
+        peers="cudnn, flash and sdpa",
+        default_peers="all",
+    )
     report = commands.add_parser("report", help=f"write docs/performance.md from {RESULTS_FOLDER}")
     report.set_defaults(command=_report)
 

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import tilesieve
 from tilesieve.bench._attention.cases import Inputs
 from tilesieve.bench._attention.flex import compiled_flex_attention
-from tilesieve.bench._attention.patterns import Pattern
+from tilesieve.bench._attention.patterns import Pattern, Predicate
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -30,6 +30,9 @@ class Contender(NamedTuple):
     def backward(self, out: Tensor) -> tuple[Tensor, ...]:
         """Return dQ, dK and dV; this may be repeated on one output."""
         return torch.autograd.grad(out, self.inputs[:3], self.inputs.d_out, retain_graph=True)
+
+
+Peer = Callable[[Pattern, Inputs], Contender]
 
 
 def attend_with_lse(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,18 +59,24 @@ def _heads_first(attend: Attend, inputs: Inputs) -> Contender:
     return Contender(attend_heads_last, copies)
 
 
-def _cudnn(pattern: Pattern, inputs: Inputs) -> Contender:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return scaled_dot_product_attention(q, k, v, is_causal=pattern.causal)
+def held_to(backend: SDPBackend) -> Peer:
+    """Make a peer of one back end of PyTorch's attention, for full and causal masks."""
 
-    return _heads_first(attend, inputs)
+    def peer(pattern: Pattern, inputs: Inputs) -> Contender:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            with sdpa_kernel(backend):
+                return scaled_dot_product_attention(q, k, v, is_causal=pattern.causal)
+
+        return _heads_first(attend, inputs)
+
+    return peer
 
 
-def _sdpa(pattern: Pattern, inputs: Inputs) -> Contender:
-    index = torch.arange(pattern.tokens, device=inputs.q.device)
+def dense_masked(visible: Predicate, inputs: Inputs) -> Contender:
+    """Set PyTorch's attention up with the whole mask written out."""
+    index = torch.arange(inputs.q.shape[1], device=inputs.q.device)
     # Given booleans, PyTorch would make this bias itself, inside every timed call.
-    bias = torch.where(pattern.visible(index[:, None], index), 0, -torch.inf).to(inputs.q.dtype)
+    bias = torch.where(visible(index[:, None], index), 0, -torch.inf).to(inputs.q.dtype)
     return _heads_first(lambda q, k, v: scaled_dot_product_attention(q, k, v, bias), inputs)
 
 
@@ -91,9 +100,9 @@ def _varlen(pattern: Pattern, inputs: Inputs) -> Contender:
     return Contender(attend, inputs)
 
 
-PEERS: dict[str, Callable[[Pattern, Inputs], Contender]] = {
-    "cudnn": _cudnn,
+PEERS: dict[str, Peer] = {
+    "cudnn": held_to(SDPBackend.CUDNN_ATTENTION),
     "varlen": _varlen,
-    "sdpa": _sdpa,
+    "sdpa": lambda pattern, inputs: dense_masked(pattern.visible, inputs),
     "flex": _flex,
 }

@@ -1,13 +1,13 @@
 """Check and time one case."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from torch import Tensor
 
 from tilesieve.bench._attention.cases import Case
 from tilesieve.bench._attention.check import TOLERANCES, Outputs, errors_against_float64
-from tilesieve.bench._attention.contenders import PEERS, Contender, attend_with_lse, ours
+from tilesieve.bench._attention.contenders import PEERS, Contender, Peer, attend_with_lse, ours
 from tilesieve.bench._attention.patterns import Pattern
 from tilesieve.bench._measure import failure_text, peak_memory, worst_row_error
 from tilesieve.bench._results import OURS, Memory, Row, Yardstick
@@ -28,7 +28,7 @@ def _memory(contender: Contender) -> Memory:
     return peak_memory(both_passes, contender.inputs)
 
 
-def _warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
+def warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
     """Run both passes once, and make sure that the peer computes what we compute."""
     out = peer.forward()
     peer.backward(out)
@@ -39,7 +39,7 @@ def _warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
     return out
 
 
-def measure(case: Case, peers: Collection[str]) -> Row:
+def measure(case: Case, peers: Collection[str], known: Mapping[str, Peer] = PEERS) -> Row:
     """Time Tilesieve beside those of the case's peers that `peers` names."""
     pattern, inputs = case.pattern(), case.inputs()
     contenders = {OURS: ours(pattern, inputs)}
@@ -51,8 +51,8 @@ def measure(case: Case, peers: Collection[str]) -> Row:
     failures = {}
     for name in (name for name in case.peers if name in peers):
         try:
-            peer = PEERS[name](pattern, inputs)
-            outs[name] = _warm_up(peer, outs[OURS] if correct else None)
+            peer = known[name](pattern, inputs)
+            outs[name] = warm_up(peer, outs[OURS] if correct else None)
             contenders[name] = peer
         except Exception as error:  # whatever befalls a peer, the other figures are still wanted
             failures[name] = failure_text(error)
@@ -60,7 +60,7 @@ def measure(case: Case, peers: Collection[str]) -> Row:
     timed = list(outs)
     if other := case.yardstick:
         contenders[other.name] = ours(other.pattern(), other.inputs())
-        outs[other.name] = _warm_up(contenders[other.name], None)
+        outs[other.name] = warm_up(contenders[other.name], None)
 
     forward = time_in_turn({name: each.forward for name, each in contenders.items()}, case.device)
     backward = time_in_turn(

@@ -154,7 +154,8 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
     return table(f"### {phase.capitalize()} pass", header, lines)
 
 
-def _accuracy(rows: Sequence[Row]) -> list[str]:
+def accuracy(rows: Sequence[Row]) -> list[str]:
+    """Return a section with each result's worst error, by dtype."""
     lines = []
     for dtype in dict.fromkeys(row["shape"]["dtype"] for row in rows):
         errors = [row["errors"] for row in rows if row["shape"]["dtype"] == dtype]
@@ -167,7 +168,7 @@ def _accuracy(rows: Sequence[Row]) -> list[str]:
 def details(rows: Sequence[Row]) -> list[str]:
     """Return paragraphs with every figure, the bad news first."""
     times = [paragraph for phase in _PHASES for paragraph in _times(rows, phase)]
-    return [*_losses(rows), *failed_peers(rows), *times, *_accuracy(rows)]
+    return [*_losses(rows), *failed_peers(rows), *times, *accuracy(rows)]
 
 
 def chart(rows: Sequence[Row]) -> Chart:

@@ -1,13 +1,12 @@
 """Tilesieve's layer as a contender."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tilesieve._native import library
-from tilesieve.bench._machine import compile_kernels
+from tilesieve.bench._machine import compile_kernels, forcing_warp_level
 from tilesieve.bench._measure import peak_memory
 from tilesieve.bench._moe.cases import Case
 from tilesieve.bench._moe.replay import Contender, Replay, Trial
@@ -34,16 +33,6 @@ def _layer(weights: Weights, quantized: bool) -> SparseExperts:
     return layer
 
 
-@contextmanager
-def _warp_level(forced: bool) -> Iterator[None]:
-    before = library().warp_level_forced()
-    library().set_warp_level_forced(forced)
-    try:
-        yield
-    finally:
-        library().set_warp_level_forced(before)
-
-
 def _products(trial: Trial, layers: Sequence[SparseExperts]) -> Replay[SparseExperts]:
     """Repeat the two GEMMs on the plan and the rows that one whole call leaves in its workspace."""
     first = layers[0]._layer_arguments(*trial.tokens)
@@ -61,7 +50,7 @@ def _products(trial: Trial, layers: Sequence[SparseExperts]) -> Replay[SparseExp
 def ours(trial: Trial, *, quantized: bool, warp_level: bool) -> Contender:
     """A graph keeps the kernels that were chosen when it was captured."""
     layers = trial.layers(BITS_PER_WEIGHT, _layer, quantized)
-    with _warp_level(warp_level):
+    with forcing_warp_level(warp_level):
         replays = {"layer": Replay(lambda layer: layer(*trial.tokens), layers)}
         if trial.tokens.x.is_cuda:
             replays["products"] = _products(trial, layers)

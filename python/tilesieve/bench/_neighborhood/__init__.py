@@ -1,0 +1,1 @@
+"""The benchmark of neighborhood attention, and of the warp-level attention kernels."""
