@@ -126,6 +126,7 @@ def test_each_rank_has_the_generic_signature_and_a_name_of_its_own():
         ({"key": torch.zeros(2, 5, 7, 2, SIZE)}, ValueError, "grid"),
         ({"value": torch.zeros(2, 5, 6, 2, SIZE).half()}, ValueError, "float16"),
         ({"key": torch.zeros(2, 5, 6, 2, SIZE).to_sparse()}, NotImplementedError, "sparse"),
+        ({"query": torch.zeros(2, 5, 6, 2, SIZE).to(torch.float8_e5m2)}, NotImplementedError, "FP8"),
         ({"additional_keys": torch.zeros(2, 1, 2, SIZE)}, ValueError, "additional_values"),
         ({"q_tile_shape": (8, 8)}, ValueError, "kv_tile_shape"),
         ({"backend": "hopper-fmha"}, NotImplementedError, "hopper-fna"),
