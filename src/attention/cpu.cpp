@@ -12,19 +12,15 @@ namespace {
 constexpr int kQueryTile = planned_query_tile(0);
 constexpr int kKeyTile = kIntervalKeyTile;
 
-template <template <class, class> class Pass, class T, int kQueries, int kKeys>
-auto neighborhood_pass(const Context<T>& context) {
-  using Mask = NeighborhoodMask<kQueries, kKeys>;
-  const Placement keys =
-      std::is_same_v<Pass<T, Mask>, Forward<T, Mask>> ? Placement::kFloating : Placement::kFixed;
-  return Pass<T, Mask>(context, plan_boxes(context.problem.neighborhood, kQueries, kKeys, keys));
-}
+// Small windows waste less in small boxes, and large ones were measured to gain nothing from larger boxes.
+using GridMask = NeighborhoodMask<64, 32>;
 
 template <template <class, class> class Pass, class T, class Use>
-auto with_pass_in(const Problem& problem, Use use) {
+auto with_pass_in(const Problem& problem, Placement key_boxes, Use use) {
   const Context<T> context{problem, supported_kernels<T>().front()};
   if (problem.mask_kind == MaskKind::kNeighborhood) {
-    return use(neighborhood_pass<Pass, T, 128, 64>(context));
+    return use(Pass<T, GridMask>(
+        context, plan_boxes(problem.neighborhood, GridMask::kQueryTile, GridMask::kKeyTile, key_boxes)));
   }
   if (problem.mask_kind == MaskKind::kIntervals) {
     return use(Pass<T, IntervalMask<kQueryTile, kKeyTile>>(context, problem.mask));
@@ -37,28 +33,31 @@ auto with_pass_in(const Problem& problem, Use use) {
 
 // Calls `use` with the Pass for the problem's arithmetic type and mask.
 template <template <class, class> class Pass, class Use>
-auto with_pass(const Problem& problem, Use use) {
-  return problem.element == ElementType::kFloat64 ? with_pass_in<Pass, double>(problem, use)
-                                                  : with_pass_in<Pass, float>(problem, use);
+auto with_pass(const Problem& problem, Placement key_boxes, Use use) {
+  return problem.element == ElementType::kFloat64 ? with_pass_in<Pass, double>(problem, key_boxes, use)
+                                                  : with_pass_in<Pass, float>(problem, key_boxes, use);
 }
 
 }  // namespace
 
 std::size_t forward_workspace(const Problem& problem) {
-  return with_pass<Forward>(problem, [](const auto& pass) { return pass.workspace_bytes(); });
+  return with_pass<Forward>(problem, Placement::kFloating,
+                            [](const auto& pass) { return pass.workspace_bytes(); });
 }
 
 void forward(const Problem& problem, const Results& results, Workspace workspace) {
-  with_pass<Forward>(problem, [&](const auto& pass) { pass.run(results, workspace); });
+  with_pass<Forward>(problem, Placement::kFloating, [&](const auto& pass) { pass.run(results, workspace); });
 }
 
 std::size_t backward_workspace(const Problem& problem) {
-  return with_pass<Backward>(problem, [](const auto& pass) { return pass.workspace_bytes(); });
+  return with_pass<Backward>(problem, Placement::kFixed,
+                             [](const auto& pass) { return pass.workspace_bytes(); });
 }
 
 void backward(const Problem& problem, const Results& results, const Gradients& gradients,
               Workspace workspace) {
-  with_pass<Backward>(problem, [&](const auto& pass) { pass.run(results, gradients, workspace); });
+  with_pass<Backward>(problem, Placement::kFixed,
+                      [&](const auto& pass) { pass.run(results, gradients, workspace); });
 }
 
 }  // namespace tilesieve::attention::cpu

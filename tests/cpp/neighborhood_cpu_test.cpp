@@ -15,8 +15,7 @@ namespace {
 namespace cpu = attention::cpu;
 using attention::Placement;
 
-// A query tile of half a strip, which the library itself never asks for.
-using Mask = NeighborhoodMask<16, 32, 2>;
+using Mask = NeighborhoodMask<64, 32>;
 
 constexpr int kTokens = 27 * 21;
 constexpr int kExtraKeys = 37;

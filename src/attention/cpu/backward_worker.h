@@ -53,11 +53,10 @@ class BackwardWorker {
   void find_deltas(const M& mask, Head head, int query_tile, const BackwardOperands& operands) {
     const int channels = context_.problem.value_size;
     const RowOperand& d_lse = operands.gradients.d_lse;
-    for (int slot = 0; slot < M::kQueryTile; ++slot) {
-      const int token = mask.queries().token(query_tile, slot);
+    for (const int token : tokens_of(mask.queries(), query_tile)) {
       if (token < 0) continue;
-      context_.load(operands.results.out, head, token, channels, 1, out_rows_.from(0));
-      context_.load(operands.gradients.d_out, head, token, channels, 1, out_rows_.from(1));
+      context_.load(operands.results.out, head, {&token, 1}, channels, 1, out_rows_.from(0));
+      context_.load(operands.gradients.d_out, head, {&token, 1}, channels, 1, out_rows_.from(1));
       const T dot = std::transform_reduce(out_rows_[0], out_rows_[0] + channels, out_rows_[1], T{0});
       at<T>(operands.delta, head, token) = d_lse.data == nullptr ? dot : dot - at<T>(d_lse, head, token);
     }
@@ -74,7 +73,7 @@ class BackwardWorker {
     for_each_tile(mask.key_tiles(query_tile), [&](int key_tile) {
       const Cover cover = mask.cover(query_tile, key_tile);
       if (cover == Cover::kHidden) return;
-      keys_.load(context_, mask, head, key_tile);
+      keys_.select(context_, mask, head, key_tile);
       for_each_visible_strip(mask, cover, [&](const Strip& strip, const Visible& keys) {
         add_to_queries(strip, keys);
         if (sum_keys) add_to_keys(strip, keys, key_tile);
@@ -86,7 +85,7 @@ class BackwardWorker {
 
     for (const Strip& strip : strips_) {
       if (strip.queries.empty()) continue;
-      transpose(strip.d_q, head_size, kStrip, strip.q_rows);
+      context_.kernels.transpose(strip.d_q, head_size, kStrip, strip.q_rows);
       for (int lane = 0; lane < kStrip; ++lane) {
         const int token = strip.queries.tokens[lane];
         if (token < 0) continue;
@@ -97,7 +96,7 @@ class BackwardWorker {
 
   // Adds one query head's part to the sums of the one key tile held.
   void sweep_key_tile(const M& mask, Head head, int key_tile, const BackwardOperands& operands) {
-    keys_.load(context_, mask, head, key_tile);
+    keys_.select(context_, mask, head, key_tile);
     for_each_tile(mask.query_tiles(key_tile), [&](int query_tile) {
       const Cover cover = mask.cover(query_tile, key_tile);
       if (cover == Cover::kHidden) return;
@@ -114,11 +113,11 @@ class BackwardWorker {
 
   void store_key_sums(const M& mask, Head kv_head, int key_tile, int held_tile, const Gradients& gradients) {
     const Problem& problem = context_.problem;
+    const bool extra = holds_extra_keys(mask, key_tile);
+    const auto tokens = tokens_of(mask.keys(), key_tile);
     for (int slot = 0; slot < M::kKeyTile; ++slot) {
-      const int key = mask.keys().token(key_tile, slot);
-      if (key < 0) continue;
-      const bool extra = context_.is_extra(key);
-      const int token = context_.token_of(key);
+      const int token = tokens[slot];
+      if (token < 0) continue;
       const std::int64_t row = first_slot(held_tile) + slot;
       context_.store(d_k_[row], 1, extra ? gradients.d_extra_k : gradients.d_k, kv_head, token,
                      problem.head_size);
@@ -136,14 +135,16 @@ class BackwardWorker {
   // A padding slot has a zero d_out and a zero delta, so it adds nothing to any sum.
   void load_queries(const M& mask, Head head, int query_tile, const BackwardOperands& operands) {
     const Problem& problem = context_.problem;
+    const auto tokens = tokens_of(mask.queries(), query_tile);
     for (Strip& strip : strips_) {
       StripQueries& queries = strip.queries;
-      queries.select(mask, query_tile);
+      queries.select(query_tile, tokens);
       if (queries.empty()) continue;
-      queries.load(context_, problem.q, head, problem.head_size, context_.scale(), strip.q_rows);
-      queries.load(context_, operands.gradients.d_out, head, problem.value_size, T{1}, strip.d_out_rows);
-      transpose(strip.q_rows, kStrip, problem.head_size, strip.q);
-      transpose(strip.d_out_rows, kStrip, problem.value_size, strip.d_out);
+      context_.load(problem.q, head, queries.tokens, problem.head_size, context_.scale(), strip.q_rows);
+      context_.load(operands.gradients.d_out, head, queries.tokens, problem.value_size, T{1},
+                    strip.d_out_rows);
+      context_.kernels.transpose(strip.q_rows, kStrip, problem.head_size, strip.q);
+      context_.kernels.transpose(strip.d_out_rows, kStrip, problem.value_size, strip.d_out);
       for (int lane = 0; lane < kStrip; ++lane) {
         const int token = queries.tokens[lane];
         strip.lse[lane] = token < 0 ? 0 : at<T>(operands.results.lse, head, token);

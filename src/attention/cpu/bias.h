@@ -1,26 +1,25 @@
 // Where a strip's scores lie in the relative position bias.
 #pragma once
 
-#include <concepts>
-
 #include "attention/cpu/slots.h"
-#include "masks/neighborhood.h"
 
 namespace tilesieve::attention::cpu {
 
 // Calls use(row, lane, entry) for each visible pair that has an entry, as only a neighborhood's grid keys do.
 template <AttentionMask M, class Use>
 void for_each_biased_pair(const M& mask, const StripQueries& queries, const KeySlots<M>& keys, Use use) {
-  if constexpr (std::same_as<typename M::Params, NeighborhoodParams>) {
+  if constexpr (BoxMask<M>) {
     if (mask.keys().is_extra(keys.tile())) return;
     const Neighborhood& grid = mask.keys().grid;
-    std::array<int, kStrip> query_codes{};
-    for (int lane = 0; lane < kStrip; ++lane) {
-      query_codes[lane] =
-          BiasCode::query(grid, mask.queries().position(queries.tile, queries.first_slot + lane));
-    }
-    keys.for_each_pair([&](int slot) { return BiasCode::key(grid, mask.keys().position(keys.tile(), slot)); },
-                       [&](int row, int lane, int code) { use(row, lane, code - query_codes[lane]); });
+    const Pitches pitches = {BiasCode::key<kGridAxes>(grid, {1, 0, 0}),
+                             BiasCode::key<kGridAxes>(grid, {0, 1, 0}),
+                             BiasCode::key<kGridAxes>(grid, {0, 0, 1})};
+    const int centre = -BiasCode::query<kGridAxes>(grid, {});
+    const auto query_codes = BoxSlots(mask.queries(), queries.tile).codes(pitches);
+    const int* lane_codes = query_codes.data() + queries.first_slot;
+    keys.for_each_pair(BoxSlots(mask.keys(), keys.tile()).codes(pitches), [&](int row, int lane, int code) {
+      use(row, lane, centre + code - lane_codes[lane]);
+    });
   }
 }
 

@@ -1,6 +1,8 @@
 // Sums the gradient of the relative position bias in an order that does not depend on the threads.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/cpu/arena.h"
 #include "attention/cpu/tokens.h"
 

@@ -37,14 +37,15 @@ class ForwardWorker {
         rows_(arena.tokens<T>(kStrip, std::max(context.problem.head_size, context.problem.value_size))) {}
 
   void run(const M& mask, Head head, int query_tile, const Results& results) {
+    const auto tokens = tokens_of(mask.queries(), query_tile);
     for (Strip& strip : strips_) {
-      strip.queries.select(mask, query_tile);
+      strip.queries.select(query_tile, tokens);
       if (!strip.queries.empty()) start(strip, head);
     }
     for_each_tile(mask.key_tiles(query_tile), [&](int key_tile) {
       const Cover cover = mask.cover(query_tile, key_tile);
       if (cover == Cover::kHidden) return;
-      keys_.load(context_, mask, head, key_tile);
+      keys_.select(context_, mask, head, key_tile);
       for (const Strip& strip : strips_) {
         if (!strip.queries.empty()) attend(strip, keys_.score(context_, mask, cover, strip.queries, strip.q));
       }
@@ -61,8 +62,8 @@ class ForwardWorker {
   // key.
   void start(const Strip& strip, Head head) {
     const Problem& problem = context_.problem;
-    strip.queries.load(context_, problem.q, head, problem.head_size, context_.scale(), rows_);
-    transpose(rows_, kStrip, problem.head_size, strip.q);
+    context_.load(problem.q, head, strip.queries.tokens, problem.head_size, context_.scale(), rows_);
+    context_.kernels.transpose(rows_, kStrip, problem.head_size, strip.q);
     std::fill(strip.out[0], strip.out[problem.value_size], T{0});
     std::fill_n(strip.max, kStrip,
                 problem.sink != nullptr ? context_.sink(head.index) : -std::numeric_limits<T>::infinity());
@@ -85,7 +86,7 @@ class ForwardWorker {
 
   void finish(const Strip& strip, Head head, const Results& results) {
     const int value_size = context_.problem.value_size;
-    transpose(strip.out, value_size, kStrip, rows_);
+    context_.kernels.transpose(strip.out, value_size, kStrip, rows_);
     for (int lane = 0; lane < kStrip; ++lane) {
       const int token = strip.queries.tokens[lane];
       if (token < 0) continue;

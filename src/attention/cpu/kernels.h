@@ -46,15 +46,27 @@ struct Scores {
   T softcap;                    // 0 if off
 };
 
+// Some tokens of one head of a tensor.
+struct TokenRows {
+  ElementType element;
+  const void* data;
+  std::int64_t token_stride;
+  std::int64_t channel_stride;
+  std::span<const int> tokens;  // -1 stands for zeros
+  int channels;
+};
+
 // T is the arithmetic type: double for float64 tensors, float for the others.
 template <class T>
 struct Kernels {
   const char* instruction_set;
 
-  // target[i] = factor * source[i * stride], and target[i] = factor * source[i].
-  void (*widen)(ElementType element, const void* source, std::int64_t stride, int count, T factor, T* target);
+  // Row i becomes `factor` times token i, and then zeros up to a multiple of kStrip columns.
+  void (*gather)(const TokenRows& source, T factor, Matrix<T> target);
+  // target[i] = factor * source[i].
   void (*narrow)(ElementType element, const T* source, int count, T factor, void* target);
 
+  void (*transpose)(Matrix<T> source, int rows, int columns, Matrix<T> target);
   void (*multiply)(const Product<T>& product);
 
   // One step of the online softmax. Turns scores into weights relative to the new `max`, adds them to `sum`,

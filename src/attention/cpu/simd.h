@@ -9,6 +9,7 @@
 #include <limits>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 
 #ifndef TS_SIMD_TARGET
 #define TS_SIMD_TARGET
@@ -35,6 +36,27 @@ class Simd {
   TS_SIMD_TARGET static void store(T* target, Vector vector) { std::memcpy(target, &vector, sizeof vector); }
   TS_SIMD_TARGET static Vector splat(T value) { return value - Vector{}; }
   TS_SIMD_TARGET static Vector max(Vector a, Vector b) { return a > b ? a : b; }
+
+  // Of a square of kLanes rows. Each round moves one bit from the row's number to the lane's.
+  TS_SIMD_TARGET static void transpose(const T* source, std::int64_t source_pitch, T* target,
+                                       std::int64_t target_pitch) {
+    constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+    Vector rows[kLanes];
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) rows[row] = load(source + row * source_pitch);
+#pragma GCC unroll 4
+    for (int moved = 1; moved < kLanes; moved *= 2) {
+      Vector before[kLanes];
+      std::memcpy(before, rows, sizeof rows);
+#pragma GCC unroll 8
+      for (int row = 0; row < kLanes; row += 2) {
+        rows[row] = interleave<0>(before[row / 2], before[(row + kLanes) / 2], kEachLane);
+        rows[row + 1] = interleave<kLanes / 2>(before[row / 2], before[(row + kLanes) / 2], kEachLane);
+      }
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) store(target + row * target_pitch, rows[row]);
+  }
 
   // Lane i holds bit first + i.
   TS_SIMD_TARGET static Words lane_bits(int first) {
@@ -77,6 +99,13 @@ class Simd {
     }
     return terms;
   }();
+
+  // The lanes of `a` and `b` in turn, from kFirst on.
+  template <int kFirst, int... kLane>
+  TS_SIMD_TARGET static Vector interleave(Vector a, Vector b,
+                                          std::integer_sequence<int, kLane...> /*lanes*/) {
+    return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+  }
 
   // e^x = power * (1 + excess), where power is 2^n and excess is e^r - 1 for r = x - n ln(2).
   struct Exponential {

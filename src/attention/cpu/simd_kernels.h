@@ -12,7 +12,7 @@ template <class Isa, class T>
 class SimdKernels {
  public:
   static Kernels<T> table(const char* instruction_set) {
-    return {instruction_set, widen, narrow, multiply, softmax, differentiate};
+    return {instruction_set, gather, narrow, transpose, multiply, softmax, differentiate};
   }
 
  private:
@@ -24,24 +24,44 @@ class SimdKernels {
   static_assert(kStrip % kBlockColumns == 0, "a strip is a whole number of register blocks");
 
   template <class Element>
-  TS_SIMD_TARGET static void widen_from(const void* source, std::int64_t stride, int count, T factor,
-                                        T* __restrict target) {
-    const auto* elements = static_cast<const Element*>(source);
+  TS_SIMD_TARGET static void widen(const Element* source, std::int64_t stride, int count, T factor,
+                                   T* __restrict target) {
+    int first = 0;
+    for (; stride == 1 && first + kStrip <= count; first += kStrip) {
+      for (int i = 0; i < kStrip; ++i) target[first + i] = factor * static_cast<T>(source[first + i]);
+    }
+    if (first < count) clear_strip(target + (count - 1) / kStrip * kStrip);
     if (stride == 1) {
-      for (int i = 0; i < count; ++i) target[i] = factor * static_cast<T>(elements[i]);
+      for (int i = first; i < count; ++i) target[i] = factor * static_cast<T>(source[i]);
     } else {
-      for (int i = 0; i < count; ++i) target[i] = factor * static_cast<T>(elements[i * stride]);
+      for (int i = 0; i < count; ++i) target[i] = factor * static_cast<T>(source[i * stride]);
     }
   }
 
-  TS_SIMD_TARGET static void widen([[maybe_unused]] ElementType element, const void* source,
-                                   std::int64_t stride, int count, T factor, T* target) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (element == ElementType::kFloat16) return widen_from<Float16>(source, stride, count, factor, target);
-      if (element == ElementType::kBFloat16)
-        return widen_from<BFloat16>(source, stride, count, factor, target);
+  TS_SIMD_TARGET static void clear_strip(T* target) {
+    for (int i = 0; i < kStrip; i += V::kLanes) V::store(target + i, Vector{});
+  }
+
+  template <class Element>
+  TS_SIMD_TARGET static void gather_from(const TokenRows& source, T factor, Matrix<T> target) {
+    const auto [element, data, token_stride, channel_stride, tokens, channels] = source;
+    for (const int token : tokens) {
+      if (token >= 0) {
+        widen(static_cast<const Element*>(data) + token * token_stride, channel_stride, channels, factor,
+              target[0]);
+      } else {
+        for (int first = 0; first < channels; first += kStrip) clear_strip(target[0] + first);
+      }
+      target = target.from(1);
     }
-    widen_from<T>(source, stride, count, factor, target);
+  }
+
+  TS_SIMD_TARGET static void gather(const TokenRows& source, T factor, Matrix<T> target) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (source.element == ElementType::kFloat16) return gather_from<Float16>(source, factor, target);
+      if (source.element == ElementType::kBFloat16) return gather_from<BFloat16>(source, factor, target);
+    }
+    gather_from<T>(source, factor, target);
   }
 
   template <class Element>
@@ -57,6 +77,21 @@ class SimdKernels {
       if (element == ElementType::kBFloat16) return narrow_to<BFloat16>(source, count, factor, target);
     }
     narrow_to<T>(source, count, factor, target);
+  }
+
+  TS_SIMD_TARGET static void transpose(Matrix<T> source, int rows, int columns, Matrix<T> target) {
+    const int square_rows = rows / V::kLanes * V::kLanes;
+    const int square_columns = columns / V::kLanes * V::kLanes;
+    for (int row = 0; row < square_rows; row += V::kLanes) {
+      for (int column = 0; column < square_columns; column += V::kLanes) {
+        V::transpose(source[row] + column, source.pitch, target[column] + row, target.pitch);
+      }
+    }
+    for (int row = 0; row < rows; ++row) {
+      for (int column = row < square_rows ? square_columns : 0; column < columns; ++column) {
+        target[column][row] = source[row][column];
+      }
+    }
   }
 
   // Summing from zero and adding c last keeps the rounding error of long sums small.

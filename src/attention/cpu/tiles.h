@@ -6,6 +6,7 @@
 
 #include "attention/cpu/arena.h"
 #include "attention/cpu/bias.h"
+#include "attention/cpu/tokens.h"
 
 namespace tilesieve::attention::cpu {
 
@@ -21,18 +22,15 @@ struct Context : TokenMover<T> {
   T scale() const { return static_cast<T>(problem.scale); }
   T sink(int head) const { return static_cast<const T*>(problem.sink)[head * problem.sink_stride]; }
   std::int64_t bias_entries() const { return problem.neighborhood.offsets(); }
-
-  // Extra keys are numbered after the others, and lie in tensors of their own.
-  bool is_extra(int key) const { return key >= problem.key_length; }
-  int token_of(int key) const { return is_extra(key) ? key - problem.key_length : key; }
 };
 
 // The scratch of each strip of a query tile.
 template <class Strip, AttentionMask M>
-using Strips = std::array<Strip, (M::kQueryTile + kStrip - 1) / kStrip>;
+using Strips = std::array<Strip, M::kQueryTile / kStrip>;
 
 template <class Strip, AttentionMask M>
 Strips<Strip, M> make_strips(Arena& arena, const Problem& problem) {
+  static_assert(M::kQueryTile % kStrip == 0, "a query tile is a whole number of strips");
   return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     return Strips<Strip, M>{Strip(arena, problem, kIndex * kStrip)...};
   }(std::make_integer_sequence<int, std::tuple_size_v<Strips<Strip, M>>>());
@@ -57,25 +55,21 @@ class KeyTile {
 
   const KeySlots<M>& slots() const { return slots_; }
 
-  void load(const Context<T>& context, const M& mask, Head head, int key_tile) {
-    const Problem& problem = context.problem;
-    const Head kv_head = context.kv_head(head);
+  void select(const Context<T>& context, const M& mask, Head head, int key_tile) {
     slots_.select(mask, key_tile);
-    if (problem.bias != nullptr)
-      bias_ = static_cast<const T*>(problem.bias) + head.index * context.bias_entries();
-    for (int slot = 0; slot < M::kKeyTile; ++slot) {
-      const bool extra = context.is_extra(slots_.token(slot));
-      const int token = context.token_of(slots_.token(slot));
-      context.load(extra ? problem.extra_k : problem.k, kv_head, token, problem.head_size, 1, k_.from(slot));
-      context.load(extra ? problem.extra_v : problem.v, kv_head, token, problem.value_size, 1, v_.from(slot));
-    }
+    kv_head_ = context.kv_head(head);
+    loaded_ = {};
+    const auto* bias = static_cast<const T*>(context.problem.bias);
+    if (bias != nullptr) bias_ = bias + head.index * context.bias_entries();
   }
 
   // `q` is [channel][query], and scaled.
   Visible score(const Context<T>& context, const M& mask, Cover cover, const StripQueries& queries,
                 Matrix<T> q) {
     slots_.face(mask, cover, queries);
-    const int first = slots_.first_seen();
+    if (slots_.seen().empty()) return {};
+    load(context, holds_extra_keys(mask, slots_.tile()));
+    const int first = slots_.seen().begin;
     const Scores<T> scores = {.values = scores_.data,
                               .keys = slots_.seen_count(),
                               .hidden = cover == Cover::kPartial ? slots_.hidden() : nullptr,
@@ -94,11 +88,28 @@ class KeyTile {
   }
 
  private:
+  // Keys are loaded when a strip first needs them, which for much of a border tile is never.
+  void load(const Context<T>& context, bool extra) {
+    const Problem& problem = context.problem;
+    const Range seen = slots_.seen();
+    if (loaded_.empty()) loaded_ = {seen.begin, seen.begin};
+    for (const Range slots : {Range{seen.begin, loaded_.begin}, Range{loaded_.end, seen.end}}) {
+      if (slots.empty()) continue;
+      context.load(extra ? problem.extra_k : problem.k, kv_head_, slots_.tokens(slots), problem.head_size, 1,
+                   k_.from(slots.begin));
+      context.load(extra ? problem.extra_v : problem.v, kv_head_, slots_.tokens(slots), problem.value_size, 1,
+                   v_.from(slots.begin));
+    }
+    loaded_ = {std::min(loaded_.begin, seen.begin), std::max(loaded_.end, seen.end)};
+  }
+
   Matrix<T> k_;
   Matrix<T> v_;
   Matrix<T> scores_;
   const T* bias_ = nullptr;  // the head's
   KeySlots<M> slots_;
+  Head kv_head_{};
+  Range loaded_{};
 };
 
 }  // namespace tilesieve::attention::cpu

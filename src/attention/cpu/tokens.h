@@ -1,7 +1,7 @@
 // Moves tokens between the tensors and a worker's scratch.
 #pragma once
 
-#include <algorithm>
+#include <span>
 
 #include "attention/cpu/kernels.h"
 #include "attention/problem.h"
@@ -31,13 +31,12 @@ struct TokenMover {
   ElementType element;
   const Kernels<T>& kernels;
 
-  // Fills a row of `target`; with zeros if the token is -1.
-  void load(const Operand& operand, Head head, int token, int channels, T factor, Matrix<T> target) const {
-    if (token >= 0) {
-      kernels.widen(element, address(operand, head, token), operand.channel_stride, channels, factor,
-                    target[0]);
-    }
-    std::fill(target[0] + (token >= 0 ? channels : 0), target[1], T{0});
+  // Fills a row of `target` for each token; with zeros if it is -1.
+  void load(const Operand& operand, Head head, std::span<const int> tokens, int channels, T factor,
+            Matrix<T> target) const {
+    kernels.gather(
+        {element, address(operand, head, 0), operand.token_stride, operand.channel_stride, tokens, channels},
+        factor, target);
   }
 
   void store(const T* source, T factor, const Operand& operand, Head head, int token, int channels) const {
@@ -51,13 +50,6 @@ struct TokenMover {
     return static_cast<std::byte*>(operand.data) + element_bytes * offset_of(operand, head, token);
   }
 };
-
-template <class T>
-void transpose(Matrix<T> source, int rows, int columns, Matrix<T> target) {
-  for (int row = 0; row < rows; ++row) {
-    for (int column = 0; column < columns; ++column) target[column][row] = source[row][column];
-  }
-}
 
 // Calls work(head, rank, worker) in parallel for `ranks` pieces of each head. A head's pieces are handed out
 // together, so that the workers share its operands in the cache.

@@ -6,6 +6,7 @@
 #include "attention/cpu.h"
 #include "attention/cpu/arena.h"
 #include "attention/cpu/slots.h"
+#include "attention/cpu/tokens.h"
 #include "runtime/halves.h"
 
 namespace tilesieve::attention::cpu {
@@ -15,12 +16,6 @@ using Target = WindowProduct::Target;
 
 constexpr int kKeyTile = 64;
 using Mask = NeighborhoodMask<kStrip, kKeyTile>;
-
-// A position as a number whose digits are as wide as the window. A key's, less that of the start of a query's
-// window, is the pair's slot.
-int slot_code(const Neighborhood& grid, int x, int y, int z) {
-  return (z * grid.axes[1].window + y) * grid.axes[0].window + x;
-}
 
 template <class T, class Element>
 class ProductWorker {
@@ -44,10 +39,10 @@ class ProductWorker {
  private:
   void find_slots(int query_tile) {
     select_queries(query_tile);
-    queries_.load(mover_, product_.queries, head_, product_.size, T{1}, query_rows_);
-    transpose(query_rows_, kStrip, product_.size, query_columns_);
+    mover_.load(product_.queries, head_, queries_.tokens, product_.size, T{1}, query_rows_);
+    mover_.kernels.transpose(query_rows_, kStrip, product_.size, query_columns_);
     for_each_key_tile([&] {
-      mover_.kernels.multiply({.a = key_rows_.from(keys_.first_seen()),
+      mover_.kernels.multiply({.a = key_rows_.from(keys_.seen().begin),
                                .b = query_columns_,
                                .c = block_,
                                .rows = keys_.seen_count(),
@@ -62,7 +57,7 @@ class ProductWorker {
     std::fill(query_columns_[0], query_columns_[product_.size], T{0});
     for_each_key_tile([&] {
       spread_slots();
-      mover_.kernels.multiply({.a = key_rows_.from(keys_.first_seen()),
+      mover_.kernels.multiply({.a = key_rows_.from(keys_.seen().begin),
                                .transpose_a = true,
                                .b = block_,
                                .c = query_columns_,
@@ -71,9 +66,8 @@ class ProductWorker {
                                .depth = keys_.seen_count(),
                                .accumulate = true});
     });
-    transpose(query_columns_, product_.size, kStrip, query_rows_);
-    for (int lane = 0; lane < kStrip; ++lane)
-      store(query_rows_[lane], product_.queries, queries_.tokens[lane]);
+    mover_.kernels.transpose(query_columns_, product_.size, kStrip, query_rows_);
+    store(query_rows_, product_.queries, queries_.tokens);
   }
 
   void sum_queries(int key_tile) {
@@ -81,27 +75,34 @@ class ProductWorker {
     std::fill(key_rows_[0], key_rows_[kKeyTile], T{0});
     for_each_tile(mask_.query_tiles(key_tile), [&](int query_tile) {
       select_queries(query_tile);
-      queries_.load(mover_, product_.queries, head_, product_.size, T{1}, query_rows_);
+      mover_.load(product_.queries, head_, queries_.tokens, product_.size, T{1}, query_rows_);
       keys_.face(mask_, mask_.cover(query_tile, key_tile), queries_);
       spread_slots();
       mover_.kernels.multiply({.a = block_,
                                .b = query_rows_,
-                               .c = key_rows_.from(keys_.first_seen()),
+                               .c = key_rows_.from(keys_.seen().begin),
                                .rows = keys_.seen_count(),
                                .columns = product_.size,
                                .depth = kStrip,
                                .accumulate = true});
     });
-    for (int slot = 0; slot < kKeyTile; ++slot) store(key_rows_[slot], product_.keys, keys_.token(slot));
+    store(key_rows_, product_.keys, keys_.tokens({0, kKeyTile}));
+  }
+
+  // Positions are coded with digits as wide as the window. A key's code, less that of the first key of a
+  // query's window, is the pair's slot.
+  Pitches pitches() const {
+    const WindowAxis* axes = product_.neighborhood.axes;
+    return {1, axes[0].window, axes[0].window * axes[1].window};
   }
 
   void select_queries(int query_tile) {
-    queries_.select(mask_, query_tile);
+    const BoxSlots box(mask_.queries(), query_tile);
+    queries_.select(query_tile, box.tokens());
+    const auto starts = box.window_codes(pitches());
     for (int lane = 0; lane < kStrip; ++lane) {
-      const auto [x, y, z] = mask_.query(query_tile, lane).along;
-      const int start = slot_code(product_.neighborhood, x.begin, y.begin, z.begin);
-      slot_offsets_[lane] =
-          offset_of(product_.slots, head_, queries_.tokens[lane]) - start * product_.slots.channel_stride;
+      slot_offsets_[lane] = offset_of(product_.slots, head_, queries_.tokens[lane]) -
+                            starts[lane] * product_.slots.channel_stride;
     }
   }
 
@@ -111,9 +112,8 @@ class ProductWorker {
     for_each_tile(mask_.key_tiles(queries_.tile), [&](int key_tile) {
       keys_.select(mask_, key_tile);
       keys_.face(mask_, mask_.cover(queries_.tile, key_tile), queries_);
-      for (int slot = keys_.first_seen(); slot < keys_.first_seen() + keys_.seen_count(); ++slot) {
-        mover_.load(product_.keys, head_, keys_.token(slot), product_.size, T{1}, key_rows_.from(slot));
-      }
+      mover_.load(product_.keys, head_, keys_.tokens(keys_.seen()), product_.size, T{1},
+                  key_rows_.from(keys_.seen().begin));
       use();
     });
   }
@@ -123,14 +123,10 @@ class ProductWorker {
   void for_each_slot(Use use) {
     auto* slots = static_cast<Element*>(product_.slots.data);
     const std::int64_t step = product_.slots.channel_stride;
-    keys_.for_each_pair(
-        [&](int slot) {
-          const auto [x, y, z] = mask_.keys().position(keys_.tile(), slot).at;
-          return slot_code(product_.neighborhood, x, y, z);
-        },
-        [&](int row, int lane, int code) {
-          use(slots[slot_offsets_[lane] + code * step], block_[row][lane]);
-        });
+    keys_.for_each_pair(BoxSlots(mask_.keys(), keys_.tile()).codes(pitches()),
+                        [&](int row, int lane, int code) {
+                          use(slots[slot_offsets_[lane] + code * step], block_[row][lane]);
+                        });
   }
 
   void spread_slots() {
@@ -138,8 +134,10 @@ class ProductWorker {
     for_each_slot([](Element slot, T& weight) { weight = static_cast<T>(slot); });
   }
 
-  void store(const T* row, const Operand& operand, int token) const {
-    if (token >= 0) mover_.store(row, T{1}, operand, head_, token, product_.size);
+  void store(Matrix<T> rows, const Operand& operand, std::span<const int> tokens) const {
+    for (int row = 0; row < std::ssize(tokens); ++row) {
+      if (tokens[row] >= 0) mover_.store(rows[row], T{1}, operand, head_, tokens[row], product_.size);
+    }
   }
 
   const WindowProduct& product_;
