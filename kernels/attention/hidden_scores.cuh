@@ -86,11 +86,8 @@ class HiddenByRow {
     }
   }
 
-  // Adds 32 columns' bits to all rows.
-  TS_DEVICE void add(int word, uint32_t columns) {
-#pragma unroll
-    for (auto& row : bits_) row[word] |= columns >> Accumulator<kColumns>::first_column();
-  }
+  // Bit i is for the column that is 32 word + i past this thread's first.
+  TS_DEVICE uint32_t bits(int row, int word) const { return bits_[row][word]; }
 
   TS_DEVICE void fill(Accumulator<kColumns>& scores, float value) const {
     scores.for_each([&](float& score, int row, int column) {

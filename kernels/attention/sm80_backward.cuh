@@ -170,7 +170,6 @@ __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resid
 
   Accumulator<kKeySlice> d_k[kTiles] = {};
   Accumulator<kValueSlice> d_v[kTiles] = {};
-  bool seen = false;
 #pragma unroll 1
   for (int head = first_head; head < first_head + params.heads_per_kv_head; ++head) {
     auto walk = block.walk(head);
@@ -196,10 +195,14 @@ __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resid
       add_weighted_rows<Element>(d_k, d_s, chunk.rows, block.slice() * kKeySlice);
     };
     if (head != first_head) __syncthreads();
-    block.run(walk, fetch, annotate, [&] { seen |= walk.is_own_key_seen(block.lane_slot()); }, differentiate);
+    block.run(walk, fetch, annotate, [] {}, differentiate);
   }
 
   // A key that nobody sees may hold anything, but that has reached only its own row.
+  bool seen = false;
+#pragma unroll 1
+  for (int i = 0; i < params.heads_per_kv_head; ++i)
+    seen |= block.walk(first_head + i).is_own_key_seen(block.lane_slot());
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const int counts[] = {block.of_row(int{seen}, tile, 0), block.of_row(int{seen}, tile, 1)};

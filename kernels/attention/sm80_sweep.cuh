@@ -129,11 +129,13 @@ class Sweeper {
            first += kShape.warps * kFetchedRows) {
         const auto other = walk.template meet<kFetchedRows>(next, first);
         fetch(rows + first, next, other.token);
-        if (lane_index() >= kFetchedRows) continue;
-        OtherRow& row = rows[first + lane_index()];
+        if (lane_index() < kFetchedRows) {
+          OtherRow& row = rows[first + lane_index()];
 #pragma unroll
-        for (int word = 0; word < other.kWords; ++word) row.hidden.words[word] = other.hidden[word];
-        annotate(row.notes, other);
+          for (int word = 0; word < other.kWords; ++word) row.hidden.words[word] = other.hidden[word];
+          annotate(row.notes, other);
+        }
+        __syncwarp();  // else the loop counts as divergent, and the walk loses its uniform registers
       }
       if (number == 0) {
         meanwhile();

@@ -55,6 +55,7 @@ struct Sm90Forward {
     Ring<kStages, kBlocks> v_ring;
     Scheduler scheduler;
     PairedTickets paired_tickets;
+    typename Hidden::RowNote row_notes[2][kBlockRows];
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
@@ -191,7 +192,7 @@ struct Sm90Forward {
     TS_DEVICE bool receive_query() {
       shared_.q_ring.wait(item_, "Q");
       if (uniform(item(item_).tile) < 0) return false;
-      hidden_.start_item(mask(item_), item(item_).tile, first_row());
+      Hidden::start_item(mask(item_), item(item_), first_row(), shared_.row_notes[item_ % 2]);
       if constexpr (kQueryInRegisters) {
         query_.load(shared_.q[0], warp_ * kWarpRows);
         shared_.q_ring.release(item_);
@@ -203,7 +204,8 @@ struct Sm90Forward {
       shared_.k_ring.wait(step_, "K");
       visit_ = shared_.visits[step_ % kStages].from_lane(0);
       if (!visit_.partial()) return;
-      hidden_.find(mask(item_), item(item_).tile, first_row(), visit_.tile(), shared_.keys[step_ % kStages]);
+      hidden_.find(mask(item_), item(item_), first_row(), visit_.tile(), shared_.keys[step_ % kStages],
+                   shared_.row_notes[item_ % 2]);
     }
 
     // A weight of zero does not silence a NaN, so the values of keys that nobody sees are overwritten.
@@ -249,11 +251,12 @@ struct Sm90Forward {
       const auto queries = Mask(params_.mask, work.batch, work.head).queries();
       const Sinks& sinks = params_.sinks;
       const float sink = sinks.data ? sinks.data[work.head * sinks.stride] * kLog2E : -kInfinity;
-      float* lse = params_.lse + int64_t{work.stream} * queries.size();
+      float* lse = params_.lse + int64_t{work.stream} * query_count(params_.mask);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const OnlineSoftmax::Row result = softmax_.finish(row, sink);
-        const int token = queries.token(work.tile, first_row() + scores_.row_in_warp(row));
+        const int token = Hidden::token(queries, work.tile, first_row() + scores_.row_in_warp(row),
+                                        shared_.row_notes[(item_ - 1) % 2]);
         if (token >= 0 && scores_.first_column() == 0) lse[token] = result.lse;
         output_scale[row] = result.output_scale;
       }

@@ -3,21 +3,29 @@
 #pragma once
 
 #include "attention/hidden_scores.cuh"
+#include "attention/sm90_scheduler.cuh"
 
 namespace tilesieve {
 
 template <class Mask>
 class HiddenKeys : public HiddenByColumn<Mask::kKeyTile> {
  public:
-  TS_DEVICE void start_item(const Mask&, int /*query_tile*/, int /*first_row*/) {}
+  struct RowNote {};
+
+  TS_DEVICE static void start_item(const Mask&, const WorkItem&, int /*first_row*/, RowNote*) {}
+
+  template <class Tiling>
+  TS_DEVICE static int token(Tiling queries, int tile, int row, const RowNote*) {
+    return queries.token(tile, row);
+  }
 
   // `staged` holds the tile's keys, if the mask stores them.
-  TS_DEVICE void find(const Mask& mask, const int& query_tile, int first_row, int key_tile,
-                      const typename Mask::Key* staged) {
+  TS_DEVICE void find(const Mask& mask, const WorkItem& item, int first_row, int key_tile,
+                      const typename Mask::Key* staged, const RowNote*) {
     this->gather([&](int index) {
       const auto key = Mask::kStoresKeys ? staged[this->slot(index)] : mask.key(key_tile, this->slot(index));
       unseen |= mask.unseen(key) << index;
-      return mask.hidden_queries(key, query_tile, first_row);
+      return mask.hidden_queries(key, item.tile, first_row);
     });
   }
 
@@ -27,31 +35,69 @@ class HiddenKeys : public HiddenByColumn<Mask::kKeyTile> {
 // A query's window serves a whole item, whereas each key's would have to be worked out for every visit.
 template <class Mask>
   requires requires { typename Mask::Query; }
-class HiddenKeys<Mask> : public HiddenByRow<Mask::kKeyTile> {
+class HiddenKeys<Mask> {
  public:
   static constexpr int kShare = Mask::kKeyTile / kWarpSize;
 
   TS_DEVICE static int slot(int index) { return index * kWarpSize + lane_index(); }
 
-  TS_DEVICE void start_item(const Mask& mask, int query_tile, int first_row) {
-    query_ = mask.query(query_tile, first_row + this->own_row());
+  // There are no registers to keep these in.
+  struct RowNote {
+    typename Mask::Query window;
+    int token;
+  };
+
+  TS_DEVICE static void start_item(const Mask& mask, const WorkItem& item, int first_row, RowNote* notes) {
+    const int row = unhoisted(first_row + lane_index());
+    if (lane_index() < kWarpRows)
+      notes[row] = {mask.query(item.tile, row), mask.queries().token(item.tile, row)};
+    __syncwarp();
   }
 
-  TS_DEVICE void find(const Mask& mask, int /*query_tile*/, int /*first_row*/, int key_tile,
-                      const typename Mask::Key*) {
-    this->gather([&](int first_slot) { return mask.hidden_keys(query_, key_tile, first_slot); });
+  template <class Tiling>
+  TS_DEVICE static int token(Tiling, int /*tile*/, int row, const RowNote* notes) {
+    return notes[row].token;
+  }
+
+  TS_DEVICE void find(const Mask& mask, const WorkItem&, int first_row, int key_tile,
+                      const typename Mask::Key*, const RowNote* notes) {
+    const auto query = notes[first_row + ByRow::own_row()].window;
+    ByRow window;
+    window.gather([&](int first_slot) { return mask.hidden_keys(query, key_tile, first_slot); });
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      bits_[row] = 0;
+#pragma unroll
+      for (int word = 0; word < kShare; ++word) bits_[row] |= own_columns(window.bits(row, word), word);
+    }
     if (!mask.may_lack_keys(key_tile)) return;
-#pragma unroll
-    for (int index = 0; index < kShare; ++index) unseen |= !mask.has_key(key_tile, slot(index)) << index;
-#pragma unroll
-    for (int index = 0; index < kShare; ++index)
-      this->add(index, __ballot_sync(kAllLanes, unseen >> index & 1));
+#pragma unroll 1
+    for (int word = 0; word < kShare; ++word) {
+      const bool missing = !mask.has_key(key_tile, slot(word));
+      const uint32_t columns = own_columns(__ballot_sync(kAllLanes, missing) >> Scores::first_column(), word);
+      bits_[0] |= columns;
+      bits_[1] |= columns;
+      unseen |= missing << word;
+    }
+  }
+
+  TS_DEVICE void fill(Accumulator<Mask::kKeyTile>& scores, float value) const {
+    scores.for_each([&](float& score, int row, int column) {
+      const int offset = Scores::column_offset(column);
+      if (bits_[row] & own_columns(1U << offset % 32, offset / 32)) score = value;
+    });
   }
 
   uint32_t unseen = 0;
 
  private:
-  typename Mask::Query query_;
+  using ByRow = HiddenByRow<Mask::kKeyTile>;
+  using Scores = Accumulator<Mask::kKeyTile>;
+
+  // A thread has two of every eight columns, so four words' worth interleave in one register.
+  TS_DEVICE static uint32_t own_columns(uint32_t bits, int word) { return (bits & 0x03030303) << 2 * word; }
+
+  uint32_t bits_[2];
 };
 
 }  // namespace tilesieve

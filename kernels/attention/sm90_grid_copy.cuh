@@ -7,8 +7,8 @@
 namespace tilesieve {
 
 TS_DEVICE auto slab_loader(const GridMap& map, TileOrigin origin) {
-  return [place = map.locate(origin.token, origin.head, origin.batch)](void* to, int column, Barrier& arrived,
-                                                                       Reuse reuse) {
+  return [place = map.locate(unhoisted(origin.token), origin.head, origin.batch)](
+             void* to, int column, Barrier& arrived, Reuse reuse) {
     const auto [x, y, z] = place.point.at;
     cute::SM90_TMA_LOAD_5D::copy(place.map, arrived.address(), static_cast<uint64_t>(reuse), to, column, x, y,
                                  z, place.plane);
@@ -16,7 +16,8 @@ TS_DEVICE auto slab_loader(const GridMap& map, TileOrigin origin) {
 }
 
 TS_DEVICE auto slab_sender(const GridMap& map, TileOrigin origin) {
-  return [place = map.locate(origin.token, origin.head, origin.batch)](const void* from, int column) {
+  return [place = map.locate(unhoisted(origin.token), origin.head, origin.batch)](const void* from,
+                                                                                  int column) {
     const auto [x, y, z] = place.point.at;
     asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], "

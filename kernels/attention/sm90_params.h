@@ -20,6 +20,9 @@ inline constexpr bool kIsOnGrid = cuda::std::is_same_v<Masks, NeighborhoodParams
 template <class Masks>
 using OperandMap = cuda::std::conditional_t<kIsOnGrid<Masks>, GridMap, TensorMap>;
 
+TS_PORTABLE int query_count(const MaskParams& mask) { return mask.query_length; }
+TS_PORTABLE int query_count(const NeighborhoodParams& mask) { return mask.grid.tokens(); }
+
 template <class Masks>
 struct ForwardParams {
   OperandMap<Masks> q;

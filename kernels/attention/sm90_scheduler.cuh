@@ -2,9 +2,8 @@
 // it runs ahead of, never waits on global memory and never meets a hidden tile.
 #pragma once
 
-#include "attention/schedule.h"
+#include "attention/sm90_params.h"
 #include "common/sm90_sync.cuh"
-#include "masks/mask.h"
 
 namespace tilesieve {
 
@@ -136,7 +135,9 @@ class Scheduler {
       Visit held(0, true);
       for (int first = 0; first < candidates.size(); first += kWarpSize) {
         const int index = first + lane_index();
-        const Cover cover = index < candidates.size() ? walk.cover(tile, candidates[index]) : Cover::kHidden;
+        // A box's reach is worked out again in each round, for want of registers.
+        const int own = kIsOnGrid<decltype(params.mask)> ? uniform(tile) : tile;
+        const Cover cover = index < candidates.size() ? walk.cover(own, candidates[index]) : Cover::kHidden;
         const uint32_t lanes = __ballot_sync(kAllLanes, cover != Cover::kHidden);
         if (lanes == 0) continue;
         if (held_lanes != 0) send(sent++, held_lanes, held, false);

@@ -49,6 +49,14 @@ TS_PORTABLE uint32_t low_bits(int count) {
 #endif
 }
 
+// For a value whose consequences are cheaper to work out again in a loop than to keep in registers.
+TS_PORTABLE int unhoisted(int value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 #ifdef __CUDACC__
 TS_DEVICE uint32_t shared_address(const void* object) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(object));

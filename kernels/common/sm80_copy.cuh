@@ -11,14 +11,15 @@ namespace tilesieve {
 // Fills with zeros unless `wanted`. Two bytes are too few to copy asynchronously.
 template <int kBytes>
 TS_DEVICE void start_copy(void* to, const void* from, bool wanted) {
-  const uint32_t bytes = wanted ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(bytes)
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(int{wanted})
                  : "memory");
   } else if constexpr (kBytes >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
-                 "n"(kBytes), "r"(bytes)
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(int{wanted}), "n"(kBytes)
                  : "memory");
   } else {
     *static_cast<uint16_t*>(to) = wanted ? __ldg(static_cast<const uint16_t*>(from)) : 0;
@@ -29,7 +30,7 @@ TS_DEVICE void start_copy(void* to, const void* from, bool wanted) {
 TS_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Rows move in pieces of kBytes. Pieces of one element follow any strides; larger ones need aligned,
-// contiguous channels, in a number that they divide.
+// contiguous channels, in a number that they divide, and a token stride below 2^32.
 template <class Element, int kBytes>
 struct RowMover {
   static constexpr int kPieceColumns = kBytes / sizeof(Element);
@@ -39,8 +40,10 @@ struct RowMover {
   };
 
   TS_DEVICE static Piece* piece(const HeadRows& rows, int token, int column) {
-    const int64_t offset = kPieceColumns == 1 ? column * rows.channel_stride : column * int{sizeof(Element)};
-    return reinterpret_cast<Piece*>(rows.data + offset + token * rows.token_stride);
+    if constexpr (kPieceColumns == 1)
+      return reinterpret_cast<Piece*>(rows.data + column * rows.channel_stride + token * rows.token_stride);
+    const uint64_t offset = uint64_t{static_cast<uint32_t>(token)} * static_cast<uint32_t>(rows.token_stride);
+    return reinterpret_cast<Piece*>(rows.data + column * sizeof(Element) + offset);
   }
 
   // Into kColumns of each Row's `values`, from kFirstColumn on.
@@ -91,7 +94,7 @@ struct RowMover {
     constexpr int kRoundsUnrolled = greater<int>(16 * kRowLanes / kRowPieces, 1);
     static_assert(kRows <= kWarpSize && kRows % kRowsAtOnce == 0,
                   "a lane names a row, and all lanes take part");
-    const uint32_t lane = lane_index();
+    const uint32_t lane = unhoisted_lane_index();
 #pragma unroll kRoundsUnrolled
     for (int first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
       const int row = first_row + lane / kRowLanes;

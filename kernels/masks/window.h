@@ -29,9 +29,10 @@ struct WindowAxis {
   }
 
   TS_PORTABLE Range queries_of(int key, int group_length) const {
-    const int first = key < window ? 0 : (key - window + lead() + stride) / stride * stride;
-    const int end = key >= group_length - window ? group_length : ((key + lead()) / stride + 1) * stride;
-    return {causal ? key : first, lesser(end, group_length)};
+    const int first = greater(key - window + lead() + stride, 0) / stride * stride;
+    const int end = ((key + lead()) / stride + 1) * stride;
+    const int begin = key < window ? 0 : first;
+    return {causal ? key : begin, key < group_length - window ? lesser(end, group_length) : group_length};
   }
 };
 

@@ -1,6 +1,7 @@
 #include "attention/warp.h"
 
 #include <bit>
+#include <utility>
 
 #include "attention/gpu_arguments.h"
 #include "attention/variants.h"
@@ -34,7 +35,8 @@ class RowLayout {
     if (operand.data == nullptr) return rows;
     offsets_ |= reinterpret_cast<std::uintptr_t>(operand.data) | (size * element_bytes_) |
                 rows.first.token_stride | rows.batch_stride | rows.head_stride;
-    if (operand.channel_stride != 1) offsets_ |= element_bytes_;
+    if (operand.channel_stride != 1 || !std::in_range<std::uint32_t>(rows.first.token_stride))
+      offsets_ |= element_bytes_;
     return rows;
   }
 

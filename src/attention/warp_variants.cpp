@@ -47,7 +47,7 @@ int sum_registers(const SweepShape& shape) {
 // For addresses, operands and the walk.
 int other_registers(const Demand& demand) {
   return 60 + (demand.rank > 0 ? 8 * demand.rank - 8 : 0) + (demand.biased ? 24 : 0) +
-         (demand.element == ElementType::kFloat32 ? 32 : 0) + (demand.piece_bytes < 16 ? 24 : 0);
+         (demand.element == ElementType::kFloat32 ? 40 : 0) + (demand.piece_bytes < 16 ? 24 : 0);
 }
 
 // From the quickest to the smallest. Two tiles to a warp halve its reads of shared memory, but widen its run.
