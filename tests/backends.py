@@ -5,7 +5,6 @@ import pytest
 from tilesieve._native import library
 
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "warp-level")]
-ON_WARP_LEVEL = pytest.mark.parametrize("backend", GPU_BACKENDS[1:], indirect=True)
 
 
 def use(name):

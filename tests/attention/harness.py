@@ -10,6 +10,7 @@ import torch
 import tilesieve
 from attention import reference
 
+CYCLES_PER_MILLISECOND = 2_000_000
 GUARD_BYTES = 512
 POISON = 0xFF  # NaN in every floating-point type
 
@@ -102,6 +103,11 @@ class Data:
         seeds = {"d_out": self.d_out, "d_lse": self.d_lse}
         reference.check(results, self.q, self.k, self.v, visible, sink=self.sink, **seeds, **options)
 
+    def compare_on_the_cpu(self, results, *arguments, **options):
+        """There, a sanitizer does not slow the reference. It allows float32 less error than a GPU needs."""
+        vars(self).update({name: x.cpu() for name, x in self.tensors().items()}, device="cpu")
+        self.compare({name: x.cpu() for name, x in results.items()}, *arguments, **options)
+
     def check(self, mask=None, visible=None, **options):
         """Runs forward and backward, and compares every result with float64."""
         if mask is not None and visible is None:
@@ -179,3 +185,35 @@ def random_lengths(generator, batch, tokens, documents):
     """[batch, documents], very uneven, each row summing to `tokens`."""
     cuts = (torch.rand(batch, documents - 1, generator=generator) ** 2 * tokens).long().sort().values
     return cuts.diff(prepend=cuts.new_zeros(batch, 1), append=cuts.new_full((batch, 1), tokens))
+
+
+@contextlib.contextmanager
+def deterministic_algorithms(**options):
+    torch.use_deterministic_algorithms(True, **options)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def repeat_while_other_streams_hold_some_sms(data, first, function):
+    """A persistent kernel must not count on all its blocks running together, as it cannot beside NCCL."""
+    others = [torch.cuda.Stream() for _ in range(8)]
+    matrix = data.randn(2048, 2048)
+    torch.cuda.synchronize()
+
+    for repeat in range(20):
+        for index, stream in enumerate(others):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep((index + repeat) % 4 * CYCLES_PER_MILLISECOND // 4)
+                matrix @ matrix
+        results = data.differentiate(function)
+        for name in "out", "lse":
+            assert torch.equal(results[name], first[name]), f"{name} changed in run {repeat}"
+        for name in "d_q", "d_k", "d_v":  # The order of a sum may move the last bit.
+            change = (results[name].float() - first[name]).norm(dim=-1)
+            allowed = torch.finfo(data.dtype).eps * first[name].float().norm(dim=-1) + 1e-4
+            assert (change <= allowed).all(), (
+                f"{name} changed in run {repeat} at {(change > allowed).nonzero()}"
+            )
+    torch.cuda.synchronize()

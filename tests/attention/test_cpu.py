@@ -1,4 +1,4 @@
-"""What only the CPU back end offers: every dtype and size, and the same bits from any number of threads."""
+"""The CPU back end: every dtype and size, exact rounding, and the same bits from any number of threads."""
 
 import contextlib
 

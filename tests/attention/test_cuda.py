@@ -7,12 +7,17 @@ import sys
 import pytest
 import torch
 
-from attention.harness import Data, attention_with, random_bounds, random_lengths
+from attention.harness import (
+    CYCLES_PER_MILLISECOND,
+    Data,
+    attention_with,
+    random_bounds,
+    random_lengths,
+    repeat_while_other_streams_hold_some_sms,
+)
 from tilesieve import masks
 
 pytestmark = pytest.mark.gpu
-
-CYCLES_PER_MILLISECOND = 2_000_000
 
 
 def test_work_goes_to_the_current_stream():
@@ -85,40 +90,17 @@ def test_graph_capture_as_the_first_call_of_a_process():
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=180)
 
 
-def repeat_while_other_streams_hold_some_sms(data, mask=None, **options):
-    """A persistent kernel must not count on all its blocks running together, as it cannot beside NCCL."""
-    first = data.check(mask, **options)
-    others = [torch.cuda.Stream() for _ in range(8)]
-    matrix = data.randn(2048, 2048)
-    torch.cuda.synchronize()
-
-    for repeat in range(20):
-        for index, stream in enumerate(others):
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep((index + repeat) % 4 * CYCLES_PER_MILLISECOND // 4)
-                matrix @ matrix
-        results = data.differentiate(attention_with(mask, **options))
-        for name in "out", "lse":
-            assert torch.equal(results[name], first[name]), f"{name} changed in run {repeat}"
-        for name in "d_q", "d_k", "d_v":  # The order of a sum may move the last bit.
-            change = (results[name].float() - first[name]).norm(dim=-1)
-            allowed = torch.finfo(data.dtype).eps * first[name].float().norm(dim=-1) + 1e-4
-            assert (change <= allowed).all(), (
-                f"{name} changed in run {repeat} at {(change > allowed).nonzero()}"
-            )
-    torch.cuda.synchronize()
-
-
 @pytest.mark.parametrize("size", [64, 128])
 def test_repeated_runs_beside_busy_streams(size):
     data = Data("cuda", 1500, batch=2, heads=16, kv_heads=8, size=size)
     mask = masks.documents(random_lengths(data.generator, 2, 1500, 4), tokens=1500, device="cuda")
-    repeat_while_other_streams_hold_some_sms(data, mask)
+    repeat_while_other_streams_hold_some_sms(data, data.check(mask), attention_with(mask))
 
 
 @pytest.mark.parametrize(("keys", "causal"), [(300, False), (4225, True)])
 def test_repeated_runs_of_paired_blocks_beside_busy_streams(keys, causal):
-    repeat_while_other_streams_hold_some_sms(Data("cuda", 4225, keys, heads=12), causal=causal)
+    data = Data("cuda", 4225, keys, heads=12)
+    repeat_while_other_streams_hold_some_sms(data, data.check(causal=causal), attention_with(causal=causal))
 
 
 @pytest.mark.sanitize
@@ -128,16 +110,10 @@ class TestUnderTheSanitizer:
     @staticmethod
     def check(data, mask=None, **options):
         results = data.differentiate(attention_with(mask, **options))
-        # The reference runs on the CPU, where the sanitizer does not slow it.
-        for name in "q", "k", "v", "sink", "d_out", "d_lse":
-            setattr(data, name, None if getattr(data, name) is None else getattr(data, name).cpu())
-        data.device = "cpu"
-        data.compare(
-            {name: x.cpu() for name, x in results.items()}, mask and mask.to_dense().cpu(), **options
-        )
+        data.compare_on_the_cpu(results, mask and mask.to_dense().cpu(), **options)
 
-    def test_intervals_with_shared_heads_and_a_sink(self):
-        data = Data("cuda", 200, 385, heads=2, kv_heads=1).with_sink().with_d_lse()
+    def test_intervals_with_shared_heads_and_a_sink(self, gpu_backend):
+        data = Data(gpu_backend, 200, 385, heads=2, kv_heads=1).with_sink().with_d_lse()
         self.check(
             data,
             masks.intervals(
@@ -165,5 +141,8 @@ class TestUnderTheSanitizer:
     def test_one_query(self):
         self.check(Data("cuda", 1, 257, size=64, dtype=torch.float16))
 
-    def test_no_keys(self):
-        self.check(Data("cuda", 3, 0).with_sink())
+    def test_no_keys(self, gpu_backend):
+        self.check(Data(gpu_backend, 3, 0).with_sink())
+
+    def test_heads_of_odd_sizes(self):
+        self.check(Data("cuda", 70, 133, heads=2, size=3, value_size=50, dtype=torch.float16), causal=True)

@@ -116,6 +116,8 @@ def test_the_library_checks_what_the_caller_allocates(data):
         "out is written, so it must be contiguous": (out[:1].expand_as(out), lse, workspace),
         "lse has dtype bfloat16, but must be float32": (out, lse.bfloat16(), workspace),
     }.items():
+        if message.startswith("workspace") and len(workspace) == 1:
+            continue  # the warp-level forward pass needs none
         with raises(message):
             library().attention_forward(*inputs, *outputs)
 
@@ -141,17 +143,7 @@ def test_an_argument_on_another_device_is_refused(name, here, there):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("message", "shape"),
-    [
-        ("float32", {"dtype": torch.float32}),
-        ("float64", {"dtype": torch.float64}),
-        ("32", {"size": 32}),
-        ("256", {"size": 256}),
-        ("value size", {"size": 128, "value_size": 64}),
-    ],
-)
-def test_what_the_gpu_lacks_raises_instead_of_falling_back(message, shape):
-    data = Data("cuda", 10, **shape)
-    with raises(message, NotImplementedError):
+def test_float64_on_the_gpu_raises_instead_of_falling_back():
+    data = Data("cuda", 10, dtype=torch.float64)
+    with raises("float64", NotImplementedError):
         tilesieve.attention(data.q, data.k, data.v)

@@ -10,9 +10,10 @@ from attention.harness import PAIRS, Data, attention_with
 from tilesieve import masks
 
 
+@pytest.mark.parametrize("size", [32, 64])
 @pytest.mark.parametrize("queries", [76, 34, 146])
-def test_more_queries_than_keys_gives_no_nan(device, queries):
-    data = Data(device, queries, 1, size=64, dtype=torch.float16)
+def test_more_queries_than_keys_gives_no_nan(device, queries, size):
+    data = Data(device, queries, 1, size=size, dtype=torch.float16)
     data.q, data.k, data.v, data.d_out = 3 * data.q, 3 * data.k, 3 * data.v, torch.ones_like(data.d_out)
     results = data.check(causal=True)
     assert not results["out"][0, :-1].any()
@@ -25,7 +26,7 @@ def test_more_queries_than_keys_gives_no_nan(device, queries):
 
 @pytest.mark.parametrize("hidden_rows", [14, 128])
 def test_hidden_rows_at_the_start_hold_only_the_sink(device, hidden_rows):
-    data = Data(device, 128, size=512 if device == "cpu" else 128, dtype=torch.bfloat16)
+    data = Data(device, 128, size=512, dtype=torch.bfloat16)
     data.sink = torch.tensor([0.5], device=device)
     results = data.check_intervals(torch.tensor([128, hidden_rows]).repeat(1, 1, 128, 1))
     assert all(each.isfinite().all() for each in results.values())

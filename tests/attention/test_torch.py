@@ -1,7 +1,6 @@
 """The operator as a citizen of PyTorch."""
 
 import concurrent.futures
-import contextlib
 import functools
 import warnings
 
@@ -12,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tilesieve.torch
-from attention.harness import Data, attention_with
+from attention.harness import Data, attention_with, deterministic_algorithms
 from tilesieve import masks
 
 FORWARD = torch.ops.tilesieve.attention.default
@@ -231,15 +230,6 @@ def test_calls_from_several_threads_at_once(device):
         data.compare(each, causal=True)
 
 
-@contextlib.contextmanager
-def deterministic_algorithms(**options):
-    torch.use_deterministic_algorithms(True, **options)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize("warn_only", [False, True])
 def test_the_cpu_is_deterministic_without_complaint(warn_only):
     data = Data("cpu", 300, heads=4, kv_heads=1).with_sink()
@@ -250,18 +240,11 @@ def test_the_cpu_is_deterministic_without_complaint(warn_only):
 
 
 @pytest.mark.gpu
-def test_a_deterministic_gpu_backward_is_refused():
-    data = Data("cuda", 150)
-    with deterministic_algorithms():
-        out = tilesieve.attention(data.q.requires_grad_(), data.k, data.v)
-        with pytest.raises(NotImplementedError, match="deterministic"):
-            out.backward(data.d_out)
-    data.compare({"out": out})
-
-
-@pytest.mark.gpu
-def test_a_deterministic_gpu_backward_warns_if_only_that_is_asked():
-    data = Data("cuda", 150)
-    with deterministic_algorithms(warn_only=True), pytest.warns(UserWarning, match="deterministic"):
-        results = data.run()
-    data.compare(results)
+def test_a_deterministic_gpu_backward_repeats_its_bits():
+    data = Data("cuda", 1500, heads=4, kv_heads=2).with_sink()
+    mask = masks.documents([1100, 400], device="cuda")
+    with deterministic_algorithms(), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        first, *others = (data.differentiate(attention_with(mask)) for _ in range(4))
+    torch.testing.assert_close(others, 3 * [first], rtol=0, atol=0)
+    data.compare(first, mask.to_dense())

@@ -97,4 +97,51 @@ def _present(keys, mask):
 
 def _poisoned(x, mask):
     """By a sum, which unlike masked_fill hands the missing keys' gradients back untouched."""
-    return x if mask is None else x + torch.where(mask, 0, math.nan).to(x.dtype)[..., None, None]
+    if mask is None:
+        return x
+    return x + x.new_zeros(mask.shape).masked_fill(~mask, math.nan)[..., None, None]
+
+
+class JointData(Data):
+    """One sequence, as a diffusion transformer has it: the grid's tokens, and then the text."""
+
+    def __init__(self, device, grid, text, lengths, **shape):
+        super().__init__(device, grid.tokens + text, **shape)
+        self.grid, self.text, self.present = grid, text, None
+        if lengths is not None:
+            ends = grid.tokens + torch.tensor(lengths, device=device)
+            self.present = torch.arange(grid.tokens + text, device=device) < ends[:, None]
+
+    def attention(self, operator=None, **options):
+        """A function for `differentiate`. It has no lse to give."""
+
+        def function(q, k, v, _sink):
+            tokens, packed = self.grid.tokens, (q, _poisoned(k, self.present), _poisoned(v, self.present))
+            out, text_out = (operator or tilesieve.joint_attention)(
+                *(x[:, :tokens].unflatten(1, self.grid.shape) for x in packed),
+                *(x[:, tokens:] for x in packed),
+                **self.grid.options,
+                text_mask=None if self.present is None else self.present[:, tokens:],
+                **options,
+            )
+            return torch.cat([out.flatten(1, -3), text_out], 1), q.new_zeros(())
+
+        return function
+
+    def compare(self, results, **options):
+        in_window = (self.grid.entries() >= 0).to(self.device)
+        visible = torch.nn.functional.pad(in_window, (0, self.text, 0, self.text), value=True)
+        visible = visible & _present(self.k, self.present)[:, None, None]
+        exact = reference.evaluate(
+            self.q, self.k, self.v, visible, d_out=self.d_out, dtype=torch.float64, **options
+        )
+        assert_rows_close({name: x for name, x in results.items() if name != "lse"}, exact)
+
+
+def assert_rows_close(results, exact):
+    """For merged results, which are rounded more often than `reference.check` allows for."""
+    tolerance = max(3 * torch.finfo(results["out"].dtype).eps, 1e-5)
+    for name, result in results.items():
+        sizes = exact[name].norm(dim=-1)
+        wrong = ~((result - exact[name]).norm(dim=-1) <= tolerance * sizes.clamp_min(sizes.mean()))
+        assert not wrong.any(), f"{name} is wrong in rows {wrong.nonzero()[:8].tolist()}"

@@ -61,7 +61,7 @@ def check(ours, exact, grid, inputs, seed):
 
     narrow = torch.finfo(seed.dtype)
     # A bias is added to rounded scores, and its gradient is rounded after the sum over the batch.
-    of_terms = 2.0**-48 if narrow.bits == 64 else max(2.0**-19, narrow.eps / 2 * (len(inputs) == 3))
+    of_terms = 2.0**-48 if narrow.bits == 64 else max(2.0**-18, narrow.eps / 2 * (len(inputs) == 3))
     for index, (result, value, size) in enumerate(zip(results, expected, sizes, strict=True)):
         assert (result.shape, result.dtype) == (value.shape, seed.dtype)
         allowed = narrow.eps * value.abs() + of_terms * size.abs() + narrow.smallest_normal

@@ -1,13 +1,14 @@
 """Tensors with a grid of tokens, [batch, *grid, heads, size], and the windows over them."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from numbers import Integral
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from tilesieve.torch._operands import require_tensor
 
-T = TypeVar("T")
+T = TypeVar("T", int, bool)
 Ints = int | Sequence[int]
 Bools = bool | Sequence[bool]
 Windows = tuple[list[int], list[int], list[int], list[bool]]
@@ -30,21 +31,23 @@ def require_grid(name: str, x: Tensor, grid: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has the grid {list(x.shape[1:-2])}, but must have {list(grid)}")
 
 
-def per_axis(name: str, value: T | Sequence[T], axes: int) -> list[T]:
+def per_axis(name: str, value: Any, axes: int, kind: type[T]) -> list[T]:
     values = list(value) if isinstance(value, Sequence) else [value] * axes
+    if not all(isinstance(each, (int, Integral)) for each in values):
+        raise TypeError(f"{name} is {value}, but must be of type {kind.__name__}, or a sequence of them")
     if len(values) != axes:
         raise ValueError(
             f"{name} is {value}, but must be one value, or one for each of the grid's {axes} axes"
         )
-    return values
+    return [kind(each) for each in values]
 
 
 def windows_of(axes: int, window: Ints, stride: Ints, dilation: Ints, causal: Bools) -> Windows:
     return (
-        per_axis("window", window, axes),
-        per_axis("stride", stride, axes),
-        per_axis("dilation", dilation, axes),
-        per_axis("causal", causal, axes),
+        per_axis("window", window, axes, int),
+        per_axis("stride", stride, axes, int),
+        per_axis("dilation", dilation, axes, int),
+        per_axis("causal", causal, axes, bool),
     )
 
 
