@@ -32,7 +32,7 @@ def compute_capability(architecture: str) -> int:
 
 
 def kernel_specs(architecture: str) -> list[KernelSpec]:
-    """Every kernel that an operator may launch on this architecture."""
+    """The kernels that operators may launch on this architecture, but for rare variants."""
     return [KernelSpec(*map(str, spec)) for spec in library().kernel_specs(compute_capability(architecture))]
 
 

@@ -161,14 +161,14 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule loaded, const char* 
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
-  *value = fake_cuda::kStaticSharedBytes;
+  *value = state().static_shared_bytes;
   return unless(attribute != CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE);
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   function->max_dynamic_shared_bytes = value;
   return unless(attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
-                    value + fake_cuda::kStaticSharedBytes > function->context->max_shared_bytes,
+                    value + state().static_shared_bytes > function->context->max_shared_bytes,
                 CUDA_ERROR_INVALID_VALUE);
 }
 

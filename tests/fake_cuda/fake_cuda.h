@@ -15,7 +15,7 @@ inline constexpr int kHopper = 0;
 inline constexpr int kAmpere = 1;
 inline constexpr int kTuring = 2;
 
-inline constexpr int kStaticSharedBytes = 1024;  // of every kernel
+inline constexpr int kStaticSharedBytes = 1024;  // of every kernel, unless State says otherwise
 
 struct Launch {
   std::string cubin;
@@ -38,6 +38,7 @@ struct State {
   int nvrtc_major = 13;
   int nvrtc_minor = 0;
   int driver_version = 13000;
+  int static_shared_bytes = kStaticSharedBytes;
   bool capturing = false;  // a graph, in the global mode
   void (*while_compiling)() = nullptr;
 
