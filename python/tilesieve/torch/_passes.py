@@ -45,7 +45,7 @@ def register(
             if d_out is None:
                 d_out = out.new_zeros(()).expand_as(out)
             wanted = ctx.needs_input_grad
-            gradients = Gradients.apply(out, lse, d_out, d_lse, wanted[3], *tensors, *ctx.options)
+            gradients = differentiate(out, lse, d_out, d_lse, wanted[3], *tensors, *ctx.options)
             return *gradients, *[None] * (len(wanted) - len(gradients))
 
     class Gradients(torch.autograd.Function):
@@ -58,13 +58,15 @@ def register(
         def backward(_ctx: Any, *_: object) -> NoReturn:
             raise NotImplementedError(f"tilesieve.{name} has no second derivative")
 
-    _operators.impl(name, Attention.apply, "Autograd")
-    _operators.impl(f"{name}_backward", Gradients.apply, "Autograd")
+    attend: Callable[..., Any] = Attention.apply
+    differentiate: Callable[..., Any] = Gradients.apply
+    _operators.impl(name, attend, "Autograd")
+    _operators.impl(f"{name}_backward", differentiate, "Autograd")
 
     def call(*inputs: Any) -> tuple[Tensor, Tensor]:
         # The operator would only call back into its autograd kernel, so an eager call starts there.
         results: tuple[Tensor, Tensor] = (
-            forward_operator(*inputs) if torch.compiler.is_compiling() else Attention.apply(*inputs)
+            forward_operator(*inputs) if torch.compiler.is_compiling() else attend(*inputs)
         )
         return results
 
