@@ -67,8 +67,8 @@ struct SweepShape {
     return other_columns() * element_bytes + (notes + ceil_div(own_rows(), 32) * 4 <= 16 ? 16 : 48);
   }
 
-  TS_PORTABLE constexpr int64_t shared_bytes(int64_t other_rows) const {
-    return own_rows() * int64_t{own_row_bytes()} + other_rows * other_row_bytes();
+  TS_PORTABLE constexpr int64_t shared_bytes(int other_rows) const {
+    return own_rows() * int64_t{own_row_bytes()} + other_rows * int64_t{other_row_bytes()};
   }
 
 #ifndef __CUDACC__

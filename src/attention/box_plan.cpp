@@ -24,7 +24,7 @@ Signature signature(const Neighborhood& grid, int first, int second, int third) 
   Signature numbers = {first, second, third};
   auto* next = numbers.begin() + 3;
   for (const auto& [length, window, stride, dilation, causal] : grid.axes) {
-    next = std::ranges::copy(std::array<int, 5>{length, window, stride, dilation, causal}, next).out;
+    next = std::ranges::copy(std::array<int, 5>{length, window, stride, dilation, int{causal}}, next).out;
   }
   return numbers;
 }

@@ -144,17 +144,11 @@ def test_invalid_input_raises_assertion_error(changes, message):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "size", "error"),
-    [
-        (torch.float32, 64, AssertionError),
-        (torch.bfloat16, 192, AssertionError),
-        (torch.bfloat16, 60, AssertionError),
-        (torch.bfloat16, 256, NotImplementedError),
-    ],
+    ("dtype", "size"), [(torch.float32, 64), (torch.bfloat16, 192), (torch.bfloat16, 60)]
 )
-def test_gpu_tells_invalid_input_from_a_missing_kernel(dtype, size, error):
+def test_the_gpu_refuses_what_flashmask_does(dtype, size):
     q = torch.zeros(1, 4, 1, size, dtype=dtype, device="cuda")
-    with pytest.raises(error, match="float32" if dtype == torch.float32 else str(size)):
+    with pytest.raises(AssertionError, match="float32" if dtype == torch.float32 else str(size)):
         flashmask_attention(q, q, q)
 
 

@@ -1,6 +1,5 @@
 // Which GPU kernels a call launches, that the driver accepts them, and that tensor maps lead to the right
 // tokens.
-#include <random>
 #include <set>
 
 #include "attention/box_plan.h"
@@ -8,6 +7,7 @@
 #include "attention/hopper_maps.h"
 #include "attention/warp_plan.h"
 #include "fake_gpu.h"
+#include "neighborhood_fixtures.h"
 #include "runtime/device.h"
 #include "runtime/tensor.h"
 
@@ -17,8 +17,8 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-const Neighborhood kSmallWindow = {{{56, 7}, {56, 7}}};
-const Neighborhood kLargeWindow = {{{80, 24}, {48, 24}, {30, 18}}};
+constexpr Neighborhood kSmallWindow = {{{56, 7}, {56, 7}}};
+constexpr Neighborhood kLargeWindow = {{{80, 24}, {48, 24}, {30, 18}}};
 
 // The fake driver runs no kernel, so nothing is behind the tensors' addresses.
 class AttentionLaunch : public FakeGpu {
@@ -99,8 +99,8 @@ TEST_F(AttentionLaunch, TheForwardPassOverAlignedTensorsNeedsNextToNoScratch) {
 }
 
 TEST_F(AttentionLaunch, VariedImagesShareAHandfulOfKernels) {
-  std::mt19937 random(1);
-  const auto below = [&](int end) { return std::uniform_int_distribution(0, end - 1)(random); };
+  testing::GridSource random(1);
+  const auto below = [&](int end) { return random.between(0, end - 1); };
   std::set<std::string> kernels;
   for (int trial = 0; trial < 200; ++trial) {
     Neighborhood grid = {.extra_keys = below(2) * below(300)};
@@ -176,7 +176,7 @@ void expect_to_fit(const warp::Demand& demand, const Neighborhood& grid) {
   ASSERT_LE(plan.shared_bytes, ada.max_shared_bytes);
   ASSERT_TRUE(shape.head_size >= demand.head_size && shape.head_size % (16 * shape.slices) == 0);
   ASSERT_EQ(plan.walk.stage_rows % shape.fetched_rows(), 0);
-  const bool two_stages = plan.shared_bytes == shape.shared_bytes(2 * std::int64_t{plan.walk.stage_rows});
+  const bool two_stages = plan.shared_bytes == shape.shared_bytes(2 * plan.walk.stage_rows);
   if (demand.mask != MaskKind::kNeighborhood) {
     ASSERT_TRUE(two_stages && kSweepMaskTile % plan.walk.stage_rows == 0 &&
                 plan.walk.stage_rows % shape.chunk == 0);
