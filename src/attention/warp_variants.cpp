@@ -61,17 +61,17 @@ std::vector<SweepShape> candidates(const Demand& demand) {
   std::vector<SweepShape> shapes;
   for (const auto [warps, warp_tiles, chunk] : std::initializer_list<std::array<int, 3>>{
            {4, 2, 64}, {4, 2, 32}, {4, 1, 64}, {4, 1, 32}, {4, 1, 16}, {2, 1, 16}, {1, 1, 16}}) {
-    SweepShape shape = {demand.sweep,
-                        element_bytes,
-                        demand.piece_bytes,
-                        padded(demand.head_size),
-                        padded(demand.value_size),
-                        slices,
-                        warps,
-                        warp_tiles,
-                        chunk,
-                        1,
-                        demand.biased};
+    SweepShape shape = {.sweep = demand.sweep,
+                        .element_bytes = element_bytes,
+                        .piece_bytes = demand.piece_bytes,
+                        .head_size = padded(demand.head_size),
+                        .value_size = padded(demand.value_size),
+                        .slices = slices,
+                        .warps = warps,
+                        .warp_tiles = warp_tiles,
+                        .chunk = chunk,
+                        .resident = 1,
+                        .biased = demand.biased};
     const int registers = sum_registers(shape) + other_registers(demand);
     if (((warp_tiles > 1 || chunk > 32) && !long_runs) || (registers > 255 && chunk > 16)) continue;
     // Only many blocks in flight hide the latency of a few short stages.
