@@ -57,7 +57,7 @@ class Contract {
     // The flags of two samples alternate, and the mask is the second's.
     flags_ = source_.flags(2 * key_count());
     if (source_.between(0, 2) == 0) grid.grid_presence = {flags_.data(), 1, 2};
-    if (source_.between(0, 2) == 0) grid.extra_presence = {flags_.data() + 2 * grid.tokens(), 1, 2};
+    if (source_.between(0, 2) == 0) grid.extra_presence = {flags_.data() + 2L * grid.tokens(), 1, 2};
     params_ = seed % 2 == 0 ? attention::plan_boxes(grid, kQueryTile, kKeyTile, placement)
                             : NeighborhoodParams{
                                   grid, make_boxes(grid, source_.box(kQueryTile, kAxes), Placement::kFixed),

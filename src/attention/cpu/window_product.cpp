@@ -190,13 +190,17 @@ void multiply_in(const WindowProduct& product) {
 void multiply(const WindowProduct& product) {
   switch (product.element) {
     case ElementType::kFloat16:
-      return multiply_in<float, runtime::Float16>(product);
+      multiply_in<float, runtime::Float16>(product);
+      break;
     case ElementType::kBFloat16:
-      return multiply_in<float, runtime::BFloat16>(product);
+      multiply_in<float, runtime::BFloat16>(product);
+      break;
     case ElementType::kFloat32:
-      return multiply_in<float, float>(product);
+      multiply_in<float, float>(product);
+      break;
     case ElementType::kFloat64:
-      return multiply_in<double, double>(product);
+      multiply_in<double, double>(product);
+      break;
   }
 }
 
