@@ -86,9 +86,6 @@ class HiddenByRow {
     }
   }
 
-  // Bit i is for the column that is 32 word + i past this thread's first.
-  TS_DEVICE uint32_t bits(int row, int word) const { return bits_[row][word]; }
-
   TS_DEVICE void fill(Accumulator<kColumns>& scores, float value) const {
     scores.for_each([&](float& score, int row, int column) {
       const int offset = scores.column_offset(column);

@@ -27,7 +27,7 @@ struct RowValues {
   int64_t head_stride;
   int64_t token_stride;
 
-  TS_PORTABLE float& at(int batch, int head, int token) const {
+  TS_PORTABLE float& at(uint32_t batch, uint32_t head, uint32_t token) const {
     return data[batch * batch_stride + head * head_stride + token * token_stride];
   }
 };

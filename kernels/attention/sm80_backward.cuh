@@ -6,7 +6,8 @@
 
 namespace tilesieve {
 
-struct TermNotes {
+// The terms are fetched with each stream's queries.
+struct TermNotes : NoNotes {
   RowTerms<1> terms;
 };
 
@@ -30,23 +31,18 @@ template <class Block>
 TS_DEVICE RowTerms<1> row_terms(const SweepParams& params, const Block& block, int token) {
   using Mover = typename Block::Mover;
   constexpr int kSharers = kWarpSize / Block::kOwnRows;
-  const HeadRows out = params.out.head(block.batch, block.head);
-  const HeadRows d_out = params.d_out.head(block.batch, block.head);
+  constexpr int kShare = Block::kShape.value_size / kSharers;
+  const int lane_column = lane_index() / Block::kOwnRows * kShare;
+  const HeadRows out = Mover::from_column(params.out.head(block.batch, block.head), lane_column);
+  const HeadRows d_out = Mover::from_column(params.d_out.head(block.batch, block.head), lane_column);
   const float lse = token < 0 ? -kInfinity : params.lse.at(block.batch, block.head, token);
   const float d_lse =
       token < 0 || params.d_lse.data == nullptr ? 0 : params.d_lse.at(block.batch, block.head, token);
   float sum = 0;
 #pragma unroll 4
-  for (int first = 0; first < Block::kShape.value_size; first += kSharers * Mover::kPieceColumns) {
-    const int column = first + lane_index() / Block::kOwnRows * Mover::kPieceColumns;
-    const auto load = [&](const HeadRows& rows) {
-      return token >= 0 && column < rows.size ? *Mover::piece(rows, token, column) : typename Mover::Piece{};
-    };
-    const auto left = load(out);
-    const auto right = load(d_out);
-#pragma unroll
-    for (int i = 0; i < Mover::kPieceColumns; ++i)
-      sum = fmaf(float{left.values[i]}, float{right.values[i]}, sum);
+  for (int column = 0; column < kShare; column += Mover::kPieceColumns) {
+    const bool exists = token >= 0 && column < out.size;
+    sum += Mover::dot(Mover::load(out, token, column, exists), Mover::load(d_out, token, column, exists));
   }
   if constexpr (kSharers > 1) sum += __shfl_xor_sync(kAllLanes, sum, Block::kOwnRows);
   return lse == -kInfinity ? RowTerms<1>{kInfinity, 0} : RowTerms<1>{lse * kLog2E, sum - d_lse};
@@ -86,28 +82,19 @@ class BiasGradient {
   float* shared_;
 };
 
-// Also leaves each query's terms for the next kernel.
+// One stream's tile. Also leaves each query's terms for the next kernel.
 template <class Config>
-__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
-    sm80_query_gradient(const __grid_constant__ SweepParams params) {
+TS_DEVICE void differentiate_queries(const SweepParams& params, const LogitSweeper<Config>& block,
+                                     const typename Config::Walk& walk, int own_token) {
   using Block = LogitSweeper<Config>;
-  using Element = typename Block::Element;
-  using Mover = typename Block::Mover;
   constexpr int kTiles = Block::kTiles;
-  constexpr int kHeadSize = Config::kShape.head_size;
-  constexpr int kValueSize = Config::kShape.value_size;
-  constexpr int kSlice = kHeadSize / Config::kShape.slices;
+  constexpr int kSlice = Config::kShape.head_size / Config::kShape.slices;
 
-  const Block block(params.walk);
-  auto walk = block.walk(block.head);
-  const int own_token = walk.own_token(block.lane_slot());
-  block.template start_loading_pairs<Block::kOwnRows>(block.own(), params.q, params.d_out, block.head,
-                                                      own_token);
-
-  const auto fetch = [&](auto* rows, const Stage& stage, int token) {
+  block.template start_loading<Block::kOwnRows>(block.own(), params.q, params.d_out, block.head, own_token);
+  const auto fetch = [&](const auto& rows, const Stage& stage, int token) {
     const auto& [k, v] = params.keys[stage.extra];
-    block.template start_loading_pairs<Block::kFetchedRows>(rows, k, v, block.head / params.heads_per_kv_head,
-                                                            token);
+    block.template start_loading<Block::kFetchedRows>(rows, k, v, block.head / params.heads_per_kv_head,
+                                                      token);
   };
 
   RowTerms<1> terms[kTiles][2];
@@ -125,95 +112,96 @@ __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resid
   const Logits<Config> logits(params, block, walk, block.head);
   const BiasGradient d_bias(params, block);
   Accumulator<kSlice> d_q[kTiles] = {};
-  const auto differentiate = [&]<class Chunk>(const Chunk& chunk) {
+  const auto multiply = [&]<class Chunk>(const Chunk& chunk) {
     typename Chunk::Scores p;
     typename Chunk::Scores d_s;
-    multiply_rows<Element, kHeadSize>(p, block.own(), chunk.rows);
-    multiply_rows<Element, kValueSize, kHeadSize>(d_s, block.own(), chunk.rows);
+    multiply_rows(p, block.own().heads, chunk.heads);
+    multiply_rows(d_s, block.own().values, chunk.values);
     logits.shape(p, chunk);
     differentiate_softmax<Config>(p, d_s, chunk, params.scores.outer,
                                   [&](int tile, int row, const auto&) { return terms[tile][row]; });
     d_bias.add(logits, d_s, chunk);
-    add_weighted_rows<Element>(d_q, d_s, chunk.rows, block.slice() * kSlice);
+    add_weighted_rows(d_q, d_s, chunk.heads, block.slice() * kSlice);
   };
-  block.run(
-      walk, fetch, [&](auto& notes, const auto& key) { logits.annotate(notes, key); }, find_terms,
-      differentiate);
+  block.run(walk, fetch, find_terms, multiply);
 
 #pragma unroll
   for (auto& tile : d_q) tile.for_each([&](float& value, int, int) { value *= params.scale; });
-  Mover::store(d_q, block.own(),
-               params.d_q.head(block.batch, block.head).from_channel(block.slice() * kSlice), own_token);
+  block.store(d_q, params.d_q, own_token);
   d_bias.send();
 }
 
-// Scores are transposed here, keys by queries. A block goes through all query heads of its KV head.
+// One stream's tile, over all query heads of its KV head. Scores are transposed here, keys by queries.
 template <class Config>
-__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
-    sm80_key_gradient(const __grid_constant__ SweepParams params) {
+TS_DEVICE void differentiate_keys(const SweepParams& params, const LogitSweeper<Config, TermNotes>& block,
+                                  const typename Config::Walk& first_walk, int own_token) {
   using Block = LogitSweeper<Config, TermNotes>;
-  using Element = typename Block::Element;
-  using Mover = typename Block::Mover;
   constexpr int kTiles = Block::kTiles;
-  constexpr int kHeadSize = Config::kShape.head_size;
-  constexpr int kValueSize = Config::kShape.value_size;
-  constexpr int kKeySlice = kHeadSize / Config::kShape.slices;
-  constexpr int kValueSlice = kValueSize / Config::kShape.slices;
+  constexpr int kKeySlice = Config::kShape.head_size / Config::kShape.slices;
+  constexpr int kValueSlice = Config::kShape.value_size / Config::kShape.slices;
 
-  const Block block(params.walk, params.heads_per_kv_head);
-  const int first_head = block.head * params.heads_per_kv_head;
-  const auto first_walk = block.walk(first_head);
-  const int own_token = first_walk.own_token(block.lane_slot());
   const bool extra = first_walk.owns_extra();
-  block.template start_loading_pairs<Block::kOwnRows>(block.own(), params.keys[extra].k, params.keys[extra].v,
-                                                      block.head, own_token);
+  const auto& [k, v] = params.keys[extra];
+  block.template start_loading<Block::kOwnRows>(block.own(), k, v, block.head, own_token);
 
   Accumulator<kKeySlice> d_k[kTiles] = {};
   Accumulator<kValueSlice> d_v[kTiles] = {};
+  bool seen = false;
+  const int first_head = block.head * params.heads_per_kv_head;
 #pragma unroll 1
   for (int head = first_head; head < first_head + params.heads_per_kv_head; ++head) {
-    auto walk = block.walk(head);
+    const auto walk = Config::kShape.one_stage ? first_walk : block.walk(head);
     const Logits<Config> logits(params, block, walk, head);
-    const auto fetch = [&](auto* rows, const Stage&, int token) {
-      block.template start_loading_pairs<Block::kFetchedRows>(rows, params.q, params.d_out, head, token);
-    };
+    seen |= walk.is_own_key_seen(block.lane_slot());
     // Padding is all zeros, its terms too, and so adds nothing even if it is not hidden.
-    const auto annotate = [&](auto& notes, const auto& query) {
-      const auto& terms = params.scratch.terms<1>(params.scratch.index(block.batch, head, query.token));
-      start_copy<sizeof(terms)>(&notes.terms, &terms, query.token >= 0);
-      logits.annotate(notes, query);
+    const auto fetch = [&](const auto& rows, const Stage&, int token) {
+      block.template start_loading<Block::kFetchedRows>(rows, params.q, params.d_out, head, token);
+      if (lane_index() >= Block::kFetchedRows) return;
+      const auto& terms = params.scratch.terms<1>(params.scratch.index(block.batch, head, token));
+      start_copy<sizeof(terms)>(shared_address(&rows.labels[lane_index()].notes.terms), &terms, token >= 0);
     };
-    const auto differentiate = [&]<class Chunk>(const Chunk& chunk) {
+    const auto multiply = [&]<class Chunk>(const Chunk& chunk) {
       typename Chunk::Scores p;
       typename Chunk::Scores d_s;
-      multiply_rows<Element, kHeadSize>(p, block.own(), chunk.rows);
-      multiply_rows<Element, kValueSize, kHeadSize>(d_s, block.own(), chunk.rows);
+      multiply_rows(p, block.own().heads, chunk.heads);
+      multiply_rows(d_s, block.own().values, chunk.values);
       logits.shape(p, chunk);
       differentiate_softmax<Config>(p, d_s, chunk, params.scores.outer,
                                     [](int, int, const auto& notes) { return notes.terms; });
-      add_weighted_rows<Element>(d_v, p, chunk.rows, kHeadSize + block.slice() * kValueSlice);
-      add_weighted_rows<Element>(d_k, d_s, chunk.rows, block.slice() * kKeySlice);
+      add_weighted_rows(d_v, p, chunk.values, block.slice() * kValueSlice);
+      add_weighted_rows(d_k, d_s, chunk.heads, block.slice() * kKeySlice);
     };
-    if (head != first_head) __syncthreads();
-    block.run(walk, fetch, annotate, [] {}, differentiate);
+    block.run(walk, fetch, [] {}, multiply);
   }
 
-  // A key that nobody sees may hold anything, but that has reached only its own row.
-  bool seen = false;
-#pragma unroll 1
-  for (int i = 0; i < params.heads_per_kv_head; ++i)
-    seen |= block.walk(first_head + i).is_own_key_seen(block.lane_slot());
 #pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) {
-    const int counts[] = {block.of_row(int{seen}, tile, 0), block.of_row(int{seen}, tile, 1)};
-    d_k[tile].for_each([&](float& value, int row, int) { value = counts[row] ? value * params.scale : 0; });
-    d_v[tile].for_each([&](float& value, int row, int) { value = counts[row] ? value : 0; });
+  for (auto& tile : d_k) tile.for_each([&](float& value, int, int) { value *= params.scale; });
+  // A key that nobody sees may hold anything, but that has reached only its own row.
+  if (__any_sync(kAllLanes, own_token >= 0 && !seen)) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int counts[] = {block.of_row(int{seen}, tile, 0), block.of_row(int{seen}, tile, 1)};
+      const auto clear_unseen = [&](float& value, int row, int) { value = counts[row] ? value : 0; };
+      d_k[tile].for_each(clear_unseen);
+      d_v[tile].for_each(clear_unseen);
+    }
   }
-  const auto& [k, v] = params.d_keys[extra];
-  Mover::store(d_k, block.own(), k.head(block.batch, block.head).from_channel(block.slice() * kKeySlice),
-               own_token);
-  Mover::store(d_v, block.own(), v.head(block.batch, block.head).from_channel(block.slice() * kValueSlice),
-               own_token);
+  block.store(d_k, params.d_keys[extra].k, own_token);
+  block.store(d_v, params.d_keys[extra].v, own_token);
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
+    sm80_query_gradient(const __grid_constant__ SweepParams params) {
+  LogitSweeper<Config>(params).for_each_stream(
+      [&](const auto&... place) { differentiate_queries<Config>(params, place...); });
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
+    sm80_key_gradient(const __grid_constant__ SweepParams params) {
+  LogitSweeper<Config, TermNotes>(params).for_each_stream(
+      [&](const auto&... place) { differentiate_keys<Config>(params, place...); }, params.heads_per_kv_head);
 }
 
 }  // namespace tilesieve

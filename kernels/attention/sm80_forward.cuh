@@ -5,36 +5,31 @@
 
 namespace tilesieve {
 
+// One stream's tile.
 template <class Config>
-__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
-    sm80_forward(const __grid_constant__ SweepParams params) {
+TS_DEVICE void attend(const SweepParams& params, const LogitSweeper<Config>& block,
+                      const typename Config::Walk& walk, int own_token) {
   using Block = LogitSweeper<Config>;
-  using Element = typename Block::Element;
   using Mover = typename Block::Mover;
   constexpr int kTiles = Block::kTiles;
-  constexpr int kHeadSize = Config::kShape.head_size;
-  constexpr int kSlice = Config::kShape.value_size / Config::kShape.slices;
+  constexpr int kSlice = Config::kShape.value_columns();
 
-  const Block block(params.walk);
-  auto walk = block.walk(block.head);
-  const int own_token = walk.own_token(block.lane_slot());
-  Mover::template start_loading<Block::kOwnRows, kHeadSize>(
-      block.own(), params.q.head(block.batch, block.head), own_token);
-
+  Mover::template start_loading<Block::kOwnRows>(block.own().heads, params.q.head(block.batch, block.head),
+                                                 own_token);
   const int kv_head = block.head / params.heads_per_kv_head;
-  const auto fetch = [&](auto* rows, const Stage& stage, int token) {
+  const auto fetch = [&](const auto& rows, const Stage& stage, int token) {
     const auto& [k, v] = params.keys[stage.extra];
-    Mover::template start_loading<Block::kFetchedRows, kHeadSize>(rows, k.head(block.batch, kv_head), token);
-    Mover::template start_loading<Block::kFetchedRows, kSlice, kHeadSize>(
-        rows, v.head(block.batch, kv_head).from_channel(block.slice() * kSlice), token);
+    Mover::template start_loading<Block::kFetchedRows>(rows.heads, k.head(block.batch, kv_head), token);
+    Mover::template start_loading<Block::kFetchedRows>(
+        rows.values, v.head(block.batch, kv_head).from_channel(block.slice() * kSlice), token);
   };
 
   const Logits<Config> logits(params, block, walk, block.head);
   OnlineSoftmax softmax[kTiles];
   Accumulator<kSlice> output[kTiles] = {};
-  const auto attend = [&]<class Chunk>(const Chunk& chunk) {
+  const auto multiply = [&]<class Chunk>(const Chunk& chunk) {
     typename Chunk::Scores scores;
-    multiply_rows<Element, kHeadSize>(scores, block.own(), chunk.rows);
+    multiply_rows(scores, block.own().heads, chunk.heads);
     logits.shape(scores, chunk);
     chunk.hide(scores, -kInfinity);
 #pragma unroll
@@ -47,9 +42,9 @@ __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resid
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
       softmax[tile].template weigh<0, kIntMax>(scores[tile], params.scores.outer);
-    add_weighted_rows<Element>(output, scores, chunk.rows, kHeadSize);
+    add_weighted_rows(output, scores, chunk.values);
   };
-  block.run(walk, fetch, [&](auto& notes, const auto& key) { logits.annotate(notes, key); }, [] {}, attend);
+  block.run(walk, fetch, [] {}, multiply);
 
   const Sinks& sinks = params.sinks;
   const float sink = sinks.data ? sinks.data[block.head * sinks.stride] * kLog2E : -kInfinity;
@@ -57,15 +52,20 @@ __global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resid
   for (int tile = 0; tile < kTiles; ++tile) {
     const OnlineSoftmax::Row rows[] = {softmax[tile].finish(0, sink), softmax[tile].finish(1, sink)};
     output[tile].for_each([&](float& value, int row, int) { value *= rows[row].output_scale; });
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int token = block.of_row(own_token, tile, row);
-      if (token >= 0 && lane_index() % 4 == 0 && block.slice() == 0)
-        params.lse.at(block.batch, block.head, token) = rows[row].lse;
-    }
+    // Of the four lanes that share two rows, the first two write one each.
+    const int row = lane_index() % 2;
+    const int token = block.of_row(own_token, tile, row);
+    if (token >= 0 && lane_index() % 4 < 2 && block.slice() == 0)
+      params.lse.at(block.batch, block.head, token) = row == 0 ? rows[0].lse : rows[1].lse;
   }
-  Mover::store(output, block.own(),
-               params.out.head(block.batch, block.head).from_channel(block.slice() * kSlice), own_token);
+  block.store(output, params.out, own_token);
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kShape.threads(), Config::kShape.resident)
+    sm80_forward(const __grid_constant__ SweepParams params) {
+  LogitSweeper<Config>(params).for_each_stream(
+      [&](const auto&... place) { attend<Config>(params, place...); });
 }
 
 }  // namespace tilesieve

@@ -7,10 +7,21 @@
 
 namespace tilesieve {
 
-// Adds the other's BiasCode to a kernel's notes, if it is needed.
+// A pair's entry in the bias is the sum of its two tokens' codes.
+template <int kAxes>
+TS_DEVICE int signed_code(const Neighborhood& grid, bool is_key, const Point<kAxes>& point) {
+  return is_key ? BiasCode::key(grid, point) : -BiasCode::query(grid, point);
+}
+
+// Adds the other's code to a kernel's notes, if it is needed.
 template <class Notes>
 struct WithCode : Notes {
   int code;
+
+  template <class Walk>
+  TS_DEVICE void describe(const SweepParams& params, const Walk&, const typename Walk::Met& other) {
+    code = signed_code(params.walk.grid, !Walk::kOwnsKeys, other.point);
+  }
 };
 
 template <class Config, class Notes = NoNotes>
@@ -29,16 +40,11 @@ class Logits {
     if constexpr (kShape.biased) {
       first_entry_ = int64_t{query_head} * grid().offsets();
       owns_extra_ = walk.owns_extra();
-      const int code = signed_code<kOwnsKeys>(walk.own_point(block.lane_slot()));
+      const int code = signed_code(grid(), kOwnsKeys, walk.own_point(block.lane_slot()));
 #pragma unroll
       for (int i = 0; i < 2 * kShape.warp_tiles; ++i)
         own_codes_[i / 2][i % 2] = block.of_row(code, i / 2, i % 2);
     }
-  }
-
-  template <class Notes, class Met>
-  TS_DEVICE void annotate(Notes& notes, const Met& other) const {
-    if constexpr (kShape.biased) notes.code = signed_code<!kOwnsKeys>(other.point);
   }
 
   template <class Chunk>
@@ -66,11 +72,6 @@ class Logits {
 
  private:
   TS_DEVICE const Neighborhood& grid() const { return params_.walk.grid; }
-
-  template <bool kIsKey, int kAxes>
-  TS_DEVICE int signed_code(const Point<kAxes>& point) const {
-    return kIsKey ? BiasCode::key(grid(), point) : -BiasCode::query(grid(), point);
-  }
 
   const SweepParams& params_;
   int64_t first_entry_ = 0;

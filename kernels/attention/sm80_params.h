@@ -39,6 +39,8 @@ struct SweepShape {
   int chunk;       // others that a warp multiplies at once
   int resident;    // blocks on an SM, as far as registers go
   bool biased;
+  // All that a block meets fits in one stage. It then works that out once, for several streams.
+  bool one_stage = false;
 
   TS_PORTABLE constexpr Side own_side() const {
     return sweep == Sweep::kKeyGradient || sweep == Sweep::kToKeys ? Side::kKeys : Side::kQueries;
@@ -46,29 +48,40 @@ struct SweepShape {
   TS_PORTABLE constexpr int threads() const { return 32 * warps; }
   TS_PORTABLE constexpr int warp_rows() const { return 16 * warp_tiles; }
   TS_PORTABLE constexpr int own_rows() const { return warps * warp_rows(); }
+  TS_PORTABLE constexpr int stages() const { return one_stage ? 1 : 2; }
 
-  TS_PORTABLE constexpr int own_columns() const {
-    if (sweep == Sweep::kForward) return greater(head_size, value_size / slices);
-    return other_columns();
+  // A token has a head row, of Q or K, and a value row, of V or dO.
+  TS_PORTABLE constexpr int head_columns() const {
+    return sweep >= Sweep::kToSlots ? head_size / slices : head_size;
   }
-
-  TS_PORTABLE constexpr int other_columns() const {
-    if (sweep == Sweep::kForward) return head_size + value_size / slices;
-    return sweep >= Sweep::kToSlots ? head_size / slices : head_size + value_size;
+  TS_PORTABLE constexpr int value_columns() const {
+    if (sweep == Sweep::kForward) return value_size / slices;
+    return sweep >= Sweep::kToSlots ? 0 : value_size;
+  }
+  TS_PORTABLE constexpr int other_columns() const { return head_columns() + value_columns(); }
+  TS_PORTABLE constexpr int own_columns() const {
+    return sweep == Sweep::kForward ? greater(head_columns(), value_columns()) : other_columns();
   }
 
   // Others that a warp fetches at once. Long rows come in short stages, which should still occupy all warps.
-  TS_PORTABLE constexpr int fetched_rows() const { return other_columns() * element_bytes <= 128 ? 32 : 16; }
-
-  // Each row ends in an odd number of 16 bytes. An other's hold its notes, and a bit for each own token.
-  TS_PORTABLE constexpr int own_row_bytes() const { return own_columns() * element_bytes + 16; }
-  TS_PORTABLE constexpr int other_row_bytes() const {
-    const int notes = (own_side() == Side::kKeys || sweep >= Sweep::kToSlots ? 8 : 0) + (biased ? 8 : 0);
-    return other_columns() * element_bytes + (notes + ceil_div(own_rows(), 32) * 4 <= 16 ? 16 : 48);
+  TS_PORTABLE constexpr int fetched_rows() const {
+    if (other_columns() * element_bytes <= 128) return 32;
+    const bool whole_lines = (head_columns() | value_columns()) * element_bytes % 128 == 0;
+    return whole_lines && warp_tiles > 1 && chunk <= 32 && other_columns() * element_bytes >= 512 ? 8 : 16;
   }
 
-  TS_PORTABLE constexpr int64_t shared_bytes(int other_rows) const {
-    return own_rows() * int64_t{own_row_bytes()} + other_rows * int64_t{other_row_bytes()};
+  // An other's label holds the kernel's notes, a bit for each own token, and with one stage its token.
+  TS_PORTABLE constexpr int label_bytes() const {
+    const int notes = (own_side() == Side::kKeys || sweep >= Sweep::kToSlots ? 8 : 0) + (biased ? 8 : 0);
+    return notes + ceil_div(ceil_div(own_rows(), 32) + (one_stage ? 1 : 0), 2) * 8;
+  }
+
+  TS_PORTABLE constexpr int own_bytes() const { return own_rows() * own_columns() * element_bytes; }
+  TS_PORTABLE constexpr int other_row_bytes() const {
+    return other_columns() * element_bytes + label_bytes();
+  }
+  TS_PORTABLE constexpr int64_t shared_bytes(int stage_rows) const {
+    return own_bytes() + int64_t{stages()} * stage_rows * other_row_bytes();
   }
 
 #ifndef __CUDACC__
@@ -78,7 +91,8 @@ struct SweepShape {
 
 // Which others a block meets.
 struct WalkParams {
-  Streams streams;  // each is one batch entry and one head of the own side
+  Streams streams;  // that blocks start with; each is one batch entry and one head of the own side
+  int all_streams;  // a block goes on to those that are multiples of streams.count further
   Divisor tiles;    // of each stream
   int stage_rows;
   MaskParams mask;

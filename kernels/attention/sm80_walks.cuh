@@ -146,7 +146,7 @@ class SpanWalk {
   }
 
   TS_DEVICE const Subgrid<kAxes>& subgrid() const { return subgrid_; }
-  TS_DEVICE bool owns_extra() const { return kOwnsKeys && tiling().is_extra(tile_); }
+  TS_DEVICE bool owns_extra() const { return kOwnsKeys && kMayHaveExtra && tiling().is_extra(tile_); }
   TS_DEVICE Point<kAxes> own_point(int slot) const { return params_.boxes.position(origin_, slot); }
 
   // Extra keys count from 0 here.
@@ -161,7 +161,7 @@ class SpanWalk {
 
   TS_DEVICE Stage after(const Stage& stage) const {
     int first = stage.first + stage.rows;
-    const bool extra = stage.extra || (!kOwnsKeys && first == size_);
+    const bool extra = stage.extra || (!kOwnsKeys && kMayHaveExtra && first == size_);
     if (extra && !stage.extra) first = 0;
     const int rows = lesser((extra ? grid().extra_keys : size_) - first, params_.stage_rows);
     return {rows, 0, first, true, extra};
@@ -197,6 +197,8 @@ class SpanWalk {
   }
 
  private:
+  static constexpr bool kMayHaveExtra = !kShape.one_stage;
+
   TS_DEVICE const Neighborhood& grid() const { return params_.grid; }
   TS_DEVICE BoxTiling<kAxes, kShape.own_rows()> tiling() const {
     return {grid(), params_.boxes, grid().extra_keys};

@@ -77,10 +77,13 @@ class DqSums {
     const Streams& streams = params_.schedule.streams;
     const int count = streams.count * streams.heads * params_.scratch.tiles;
     for (int ticket; (ticket = draw_ticket(&params_.progress->next_to_close)) < count;) {
-      const auto [stream, tile] = streams.place(ticket / streams.heads, params_.scratch.tiles);
+      const auto [stream, rank] = streams.place(ticket / streams.heads, params_.scratch.tiles);
       const int batch = streams.batch(stream);
       const int head = streams.first_head(stream) + ticket % streams.heads;
       const Mask mask(params_.mask, batch, head);
+      int tile = rank;
+      if constexpr (kIsOnGrid<typename Mask::Params>)
+        tile = uniform(mask.query_tile_at(rank));  // as the keys go
       const auto key_tiles = mask.key_tiles(tile);
       for (int i = lane_index(); i < key_tiles.size(); i += kWarpSize) {
         await_at_least(warps_done(stream, key_tiles[i]), kPieces, "a key tile's share of dQ");

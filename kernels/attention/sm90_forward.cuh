@@ -13,14 +13,16 @@
 
 namespace tilesieve {
 
-// Config gives Element, Mask (and with it the tile shape), kHeadSize and kScoreForm.
+// Config gives Element, Mask (and with it the tile shape), kHeadSize, kScoreForm and kWidth: how many of
+// a tile's keys each warpgroup multiplies.
 template <class Config>
 struct Sm90Forward {
   using Element = typename Config::Element;
   using Mask = typename Config::Mask;
   using Params = ForwardParams<typename Mask::Params>;
-  using Hidden = HiddenKeys<Mask>;
+  using Hidden = HiddenKeys<Mask, Config::kWidth>;
 
+  static constexpr bool kOnGrid = kIsOnGrid<typename Mask::Params>;
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kQueryTile = Mask::kQueryTile;
   static constexpr int kKeyTile = Mask::kKeyTile;
@@ -38,7 +40,7 @@ struct Sm90Forward {
   static constexpr bool kQueryInRegisters = kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled;
   static constexpr int kQueryStages = kQueryInRegisters || kHeadSize > 64 ? 1 : 2;
   static constexpr int kStages = kHeadSize > 64 ? 2 : 4;
-  static constexpr int kOwnKeys = Accumulator<kKeyTile>::kOwnColumns;
+  static constexpr int kOwnKeys = Accumulator<Config::kWidth>::kOwnColumns;
   // An item's record outlives its Q: it is read once more while the next item starts.
   static constexpr int kItemSlots = 4;
 
@@ -47,15 +49,15 @@ struct Sm90Forward {
     SharedTile<kKeyTile, kHeadSize> k[kStages];
     SharedTile<kKeyTile, kHeadSize> v[kStages];
     SharedTile<kWarpRows, kHeadSize> outboxes[kConsumerWarps];
-    typename Mask::Key keys[kStages][Mask::kStoresKeys ? kKeyTile : 1];  // arrive with K, for partial tiles
-    WorkItem items[kItemSlots];                                          // arrive with Q
-    Visit visits[kStages];                                               // arrive with K
+    typename Hidden::Staged masks[kStages];  // arrive with K, for partial tiles
+    WorkItem items[kItemSlots];              // arrive with Q
+    Visit visits[kStages];                   // arrive with K
     Ring<kQueryStages> q_ring;
     Ring<kStages, kBlocks> k_ring;
     Ring<kStages, kBlocks> v_ring;
     Scheduler scheduler;
     PairedTickets paired_tickets;
-    typename Hidden::RowNote row_notes[2][kBlockRows];
+    typename Hidden::Masker masker;
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
@@ -105,10 +107,10 @@ struct Sm90Forward {
         if (elected()) {
           const bool with_keys = Mask::kStoresKeys && visit.partial();
           shared.visits[stage] = visit;
-          arrived.arrive_expecting(sizeof(shared.k[0]) + (with_keys ? sizeof(shared.keys[0]) : 0));
+          arrived.arrive_expecting(sizeof(shared.k[0]) + (with_keys ? sizeof(shared.masks[0]) : 0));
           load_shared_tile<kBlocks>(shared.k[stage], params.k, origin, arrived);
           if constexpr (Mask::kStoresKeys) {
-            if (with_keys) load_bytes(shared.keys[stage], mask.stored_keys(visit.tile()), arrived);
+            if (with_keys) load_bytes(shared.masks[stage].keys, mask.stored_keys(visit.tile()), arrived);
           }
         }
         load_trailing_v();
@@ -119,6 +121,24 @@ struct Sm90Forward {
     load_trailing_v();
     shared.k_ring.outlast_consumers(step);
     shared.v_ring.outlast_consumers(step);
+  }
+
+  // The masker warp, which only a grid has. It follows the loader's visits, and shares in filling K's stages.
+  TS_DEVICE static void stage_masks(const Params& params, Shared& shared) {
+    uint32_t step = 0;
+    for (uint32_t received = 0;; ++received) {
+      const VisitBatch batch = shared.scheduler.receive(received);
+      if (batch.item.tile < 0) return;
+      shared.scheduler.request_next(received);
+      shared.masker.start(params.mask, batch.item.tile);
+      for (int i = 0; i < batch.count; ++i, ++step) {
+        const Visit visit = batch.visit.from_lane(i);
+        Barrier& arrived = shared.k_ring.acquire(step, "a free stage for a mask");
+        if (visit.partial())
+          shared.masker.stage(params.mask, batch.item, visit.tile(), shared.masks[step % kStages]);
+        arrived.arrive_as_warp();
+      }
+    }
   }
 
   // A warpgroup that owns 64 query rows. All its items form one stream of steps. A step starts the scores of
@@ -145,17 +165,18 @@ struct Sm90Forward {
       while (true) {
         const bool accumulate = !visit_.first();
         const bool new_item = visit_.last();
+        const int first_value = hidden_.first_key;
         ++step_;
         clear_unseen_values();
         if (new_item) {
           ++item_;
-          if (!receive_query()) return finish(accumulate);
+          if (!receive_query()) return finish(first_value, accumulate);
         }
         receive_key();
 
         await_turn();
         start_scores();
-        start_output(accumulate);
+        start_output(first_value, accumulate);
         pass_turn();
 
         float output_scale[2];
@@ -182,17 +203,16 @@ struct Sm90Forward {
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
     TS_DEVICE int first_row() const { return first_block_row() + warp_ * kWarpRows; }
     TS_DEVICE const WorkItem& item(uint32_t index) const { return shared_.items[index % kItemSlots]; }
-    TS_DEVICE Mask mask(uint32_t index) const { return {params_.mask, item(index).batch, item(index).head}; }
 
     // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
     using Turn = NamedBarrier<2 * kWarpgroupSize>;
-    TS_DEVICE void await_turn() const { Turn{1 + warpgroup()}.sync(); }
-    TS_DEVICE void pass_turn() const { Turn{warpgroup() == kConsumers - 1 ? 1 : 2 + warpgroup()}.arrive(); }
+    TS_DEVICE int place() const { return kOnGrid ? unhoisted(warpgroup()) : warpgroup(); }
+    TS_DEVICE void await_turn() const { Turn{1 + place()}.sync(); }
+    TS_DEVICE void pass_turn() const { Turn{place() == kConsumers - 1 ? 1 : 2 + place()}.arrive(); }
 
     TS_DEVICE bool receive_query() {
       shared_.q_ring.wait(item_, "Q");
       if (uniform(item(item_).tile) < 0) return false;
-      Hidden::start_item(mask(item_), item(item_), first_row(), shared_.row_notes[item_ % 2]);
       if constexpr (kQueryInRegisters) {
         query_.load(shared_.q[0], warp_ * kWarpRows);
         shared_.q_ring.release(item_);
@@ -203,9 +223,8 @@ struct Sm90Forward {
     TS_DEVICE void receive_key() {
       shared_.k_ring.wait(step_, "K");
       visit_ = shared_.visits[step_ % kStages].from_lane(0);
-      if (!visit_.partial()) return;
-      hidden_.find(mask(item_), item(item_), first_row(), visit_.tile(), shared_.keys[step_ % kStages],
-                   shared_.row_notes[item_ % 2]);
+      if (visit_.partial())
+        hidden_.find(params_.mask, item(item_), first_row(), visit_.tile(), shared_.masks[step_ % kStages]);
     }
 
     // A weight of zero does not silence a NaN, so the values of keys that nobody sees are overwritten.
@@ -221,7 +240,7 @@ struct Sm90Forward {
     }
 
     TS_DEVICE void start_scores() {
-      const auto keys = rows_of(shared_.k[step_ % kStages]);
+      const auto keys = rows_of(shared_.k[step_ % kStages], hidden_.first_key);
       if constexpr (kQueryInRegisters) {
         start_product<Element>(scores_, query_, keys);
       } else {
@@ -230,9 +249,10 @@ struct Sm90Forward {
       }
     }
 
-    TS_DEVICE void start_output(bool accumulate) {
+    TS_DEVICE void start_output(int first_value, bool accumulate) {
       shared_.v_ring.wait(step_ - 1, "V");
-      start_product<Element>(output_, weights_, columns_of(shared_.v[(step_ - 1) % kStages]), accumulate);
+      start_product<Element>(output_, weights_, columns_of(shared_.v[(step_ - 1) % kStages], 0, first_value),
+                             accumulate);
     }
 
     // Everything before the exponentials. Returns whether the output so far must decay.
@@ -252,14 +272,13 @@ struct Sm90Forward {
       const Sinks& sinks = params_.sinks;
       const float sink = sinks.data ? sinks.data[work.head * sinks.stride] * kLog2E : -kInfinity;
       float* lse = params_.lse + int64_t{work.stream} * query_count(params_.mask);
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const OnlineSoftmax::Row result = softmax_.finish(row, sink);
-        const int token = Hidden::token(queries, work.tile, first_row() + scores_.row_in_warp(row),
-                                        shared_.row_notes[(item_ - 1) % 2]);
-        if (token >= 0 && scores_.first_column() == 0) lse[token] = result.lse;
-        output_scale[row] = result.output_scale;
-      }
+      const OnlineSoftmax::Row rows[] = {softmax_.finish(0, sink), softmax_.finish(1, sink)};
+      // Of the four lanes that share two rows, the first two write one each.
+      const uint32_t lane = unhoisted_lane_index();
+      const int token = queries.token(work.tile, first_row() + lane / 4 + lane % 2 * 8);
+      if (token >= 0 && lane % 4 < 2) lse[token] = lane % 2 == 0 ? rows[0].lse : rows[1].lse;
+      output_scale[0] = rows[0].output_scale;
+      output_scale[1] = rows[1].output_scale;
       softmax_ = {};
     }
 
@@ -277,9 +296,9 @@ struct Sm90Forward {
       send_rows(rows, shared_.outboxes[warp_], params_.out, {token, work.head, work.batch});
     }
 
-    TS_DEVICE void finish(bool accumulate) {
+    TS_DEVICE void finish(int first_value, bool accumulate) {
       await_turn();
-      start_output(accumulate);
+      start_output(first_value, accumulate);
       if (warpgroup() != kConsumers - 1) pass_turn();
       float output_scale[2];
       close_rows(output_scale);
@@ -301,8 +320,8 @@ struct Sm90Forward {
     float decay_[2];
 
     Fragment<Element, kHeadSize> query_;
-    Accumulator<kKeyTile> scores_;
-    Fragment<Element, kKeyTile> weights_;
+    Accumulator<Config::kWidth> scores_;
+    Fragment<Element, Config::kWidth> weights_;
     Accumulator<kHeadSize> output_;
   };
 };
@@ -316,9 +335,9 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
 
   if (threadIdx.x == 0) {
     shared.q_ring.init(Kernel::kConsumerWarps);
-    shared.k_ring.init(Kernel::kConsumerWarps);
+    shared.k_ring.init(Kernel::kConsumerWarps, Kernel::kOnGrid ? 1 + kWarpArrivals : 1);
     shared.v_ring.init(Kernel::kConsumerWarps);
-    shared.scheduler.init();
+    shared.scheduler.init(Kernel::kOnGrid ? 2 : 1);
     if constexpr (Kernel::kBlocks > 1) shared.paired_tickets.init();
   }
   publish_barriers<Kernel::kBlocks>();
@@ -334,6 +353,8 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
         if constexpr (Kernel::kBlocks == 1) return draw_ticket(params.next_ticket);
         return shared.paired_tickets.next(round++, params.next_ticket, params.schedule.tickets());
       });
+    } else if constexpr (Kernel::kOnGrid) {
+      if (warp == 2) Kernel::stage_masks(params, shared);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();

@@ -3,101 +3,109 @@
 #pragma once
 
 #include "attention/hidden_scores.cuh"
+#include "attention/seen_keys.h"
 #include "attention/sm90_scheduler.cuh"
+#include "common/sm90_tile.cuh"
 
 namespace tilesieve {
 
-template <class Mask>
-class HiddenKeys : public HiddenByColumn<Mask::kKeyTile> {
+template <class Mask, int kWidth>
+class HiddenKeys : public HiddenByColumn<kWidth> {
  public:
-  struct RowNote {};
+  static_assert(kWidth == Mask::kKeyTile, "over a sequence, every warpgroup takes the whole tile");
 
-  TS_DEVICE static void start_item(const Mask&, const WorkItem&, int /*first_row*/, RowNote*) {}
+  struct Masker {};
 
-  template <class Tiling>
-  TS_DEVICE static int token(Tiling queries, int tile, int row, const RowNote*) {
-    return queries.token(tile, row);
-  }
+  // Comes with K.
+  struct Staged {
+    typename Mask::Key keys[Mask::kStoresKeys ? kWidth : 1];
+  };
 
-  // `staged` holds the tile's keys, if the mask stores them.
-  TS_DEVICE void find(const Mask& mask, const WorkItem& item, int first_row, int key_tile,
-                      const typename Mask::Key* staged, const RowNote*) {
+  TS_DEVICE void find(const MaskParams& params, const WorkItem& item, int first_row, int key_tile,
+                      const Staged& staged) {
+    const Mask mask(params, item.batch, item.head);
     this->gather([&](int index) {
-      const auto key = Mask::kStoresKeys ? staged[this->slot(index)] : mask.key(key_tile, this->slot(index));
+      const auto key =
+          Mask::kStoresKeys ? staged.keys[this->slot(index)] : mask.key(key_tile, this->slot(index));
       unseen |= mask.unseen(key) << index;
       return mask.hidden_queries(key, item.tile, first_row);
     });
   }
 
+  static constexpr int first_key = 0;
   uint32_t unseen = 0;
 };
 
-// A query's window serves a whole item, whereas each key's would have to be worked out for every visit.
-template <class Mask>
-  requires requires { typename Mask::Query; }
-class HiddenKeys<Mask> {
+// On a grid most tiles are partial, so a spare warp works the bits out, and the consumers look them up.
+template <int kAxes, int kWidth>
+class HiddenKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
  public:
-  static constexpr int kShare = Mask::kKeyTile / kWarpSize;
+  using Mask = NeighborhoodMask<128, 128, kAxes>;
+  using Staged = SeenKeys<kAxes, kWidth>;
+  static constexpr int kShare = Staged::kQuad;
 
-  TS_DEVICE static int slot(int index) { return index * kWarpSize + lane_index(); }
+  TS_DEVICE static int slot(int index) { return Staged::slot(index, lane_index()); }
 
-  // There are no registers to keep these in.
-  struct RowNote {
-    typename Mask::Query window;
-    int token;
+  // Lives in shared memory, and is one warp's.
+  class Masker {
+   public:
+    TS_DEVICE void start(const NeighborhoodParams& params, int query_tile) {
+#pragma unroll 1
+      for (int i = lane_index(); i < Staged::coordinates(params.queries); i += kWarpSize)
+        coordinates_[i] = Staged::coordinate(params, query_tile, i);
+    }
+
+    TS_DEVICE void stage(const NeighborhoodParams& params, const WorkItem& item, int key_tile,
+                         Staged& staged) const {
+#pragma unroll 1
+      for (int i = lane_index(); i < Staged::coordinates(params.queries); i += kWarpSize)
+        staged.note(params.keys, key_tile, typename Staged::Coordinate(coordinates_[i]));
+      __syncwarp();
+      const Mask mask(params, item.batch, item.head);
+      if (mask.keys().is_extra(key_tile) || mask.may_lack_keys(key_tile)) {
+#pragma unroll 1
+        for (int index = 0; index < kShare; ++index) {
+          const uint32_t bits = __ballot_sync(kAllLanes, mask.has_key(key_tile, slot(index)));
+          if (lane_index() == 0) staged.present.of_lane[index] = bits;
+        }
+      } else if (lane_index() < kShare) {
+        staged.present.of_lane[lane_index()] = ~0U;
+      }
+    }
+
+   private:
+    typename Staged::Coordinate coordinates_[Staged::kMostCoordinates];
   };
 
-  TS_DEVICE static void start_item(const Mask& mask, const WorkItem& item, int first_row, RowNote* notes) {
-    const int row = unhoisted(first_row + lane_index());
-    if (lane_index() < kWarpRows)
-      notes[row] = {mask.query(item.tile, row), mask.queries().token(item.tile, row)};
-    __syncwarp();
+  TS_DEVICE void find(const NeighborhoodParams& params, const WorkItem&, int first_row, int /*key_tile*/,
+                      const Staged& staged) {
+    if constexpr (kWidth < Mask::kKeyTile)
+      first_key = uniform(staged.first_key(params.queries, first_row & -kWarpgroupRows));
+    const uint32_t lane = unhoisted_lane_index();
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      seen_[row] = staged.by_query(params.queries, first_row + lane / 4 + 8 * row, lane % 4, first_key);
+    if (params.grid.grid_presence.data == nullptr && params.grid.extra_presence.data == nullptr) return;
+#pragma unroll
+    for (int index = 0; index < kShare; ++index)
+      unseen |= (~staged.present.of_lane[index] >> lane & 1) << index;
   }
 
-  template <class Tiling>
-  TS_DEVICE static int token(Tiling, int /*tile*/, int row, const RowNote* notes) {
-    return notes[row].token;
-  }
-
-  TS_DEVICE void find(const Mask& mask, const WorkItem&, int first_row, int key_tile,
-                      const typename Mask::Key*, const RowNote* notes) {
-    const auto query = notes[first_row + ByRow::own_row()].window;
-    ByRow window;
-    window.gather([&](int first_slot) { return mask.hidden_keys(query, key_tile, first_slot); });
+  TS_DEVICE void fill(Accumulator<kWidth>& scores, float value) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      bits_[row] = 0;
 #pragma unroll
-      for (int word = 0; word < kShare; ++word) bits_[row] |= own_columns(window.bits(row, word), word);
-    }
-    if (!mask.may_lack_keys(key_tile)) return;
-#pragma unroll 1
-    for (int word = 0; word < kShare; ++word) {
-      const bool missing = !mask.has_key(key_tile, slot(word));
-      const uint32_t columns = own_columns(__ballot_sync(kAllLanes, missing) >> Scores::first_column(), word);
-      bits_[0] |= columns;
-      bits_[1] |= columns;
-      unseen |= missing << word;
+      for (int column = 0; column < scores.kOwnColumns; ++column) {
+        if ((seen_[row] & 1U << column) == 0) scores(row, column) = value;
+      }
     }
   }
 
-  TS_DEVICE void fill(Accumulator<Mask::kKeyTile>& scores, float value) const {
-    scores.for_each([&](float& score, int row, int column) {
-      const int offset = Scores::column_offset(column);
-      if (bits_[row] & own_columns(1U << offset % 32, offset / 32)) score = value;
-    });
-  }
-
+  int first_key = 0;  // of the tile's kWidth that this warpgroup multiplies
   uint32_t unseen = 0;
 
  private:
-  using ByRow = HiddenByRow<Mask::kKeyTile>;
-  using Scores = Accumulator<Mask::kKeyTile>;
-
-  // A thread has two of every eight columns, so four words' worth interleave in one register.
-  TS_DEVICE static uint32_t own_columns(uint32_t bits, int word) { return (bits & 0x03030303) << 2 * word; }
-
-  uint32_t bits_[2];
+  uint32_t seen_[2];
 };
 
 }  // namespace tilesieve

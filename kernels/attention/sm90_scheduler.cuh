@@ -52,6 +52,10 @@ struct FromQueryTile {
   TS_DEVICE int tile_at(int rank) const { return mask.query_tile_at(rank); }
   TS_DEVICE auto candidates(int tile) const { return mask.key_tiles(tile); }
   TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(tile, other); }
+  // Enough to tell outliers by. A grid's query tiles have none.
+  TS_DEVICE int work(int tile) const {
+    return kIsOnGrid<typename Mask::Params> ? 0 : candidates(tile).size();
+  }
 };
 
 template <class Mask>
@@ -61,6 +65,11 @@ struct FromKeyTile {
   TS_DEVICE int tile_at(int rank) const { return mask.key_tile_at(rank); }
   TS_DEVICE auto candidates(int tile) const { return mask.query_tiles(tile); }
   TS_DEVICE Cover cover(int tile, int other) const { return mask.cover(other, tile); }
+  TS_DEVICE int work(int tile) const {
+    if constexpr (kIsOnGrid<typename Mask::Params>)
+      return mask.keys().is_extra(tile) ? mask.queries().count() : 0;
+    return candidates(tile).size();
+  }
 };
 
 // Gives the two blocks of a cluster the same tickets: block 0 draws them and passes them on. Lives in shared
@@ -105,7 +114,7 @@ class Scheduler {
   // loads, and no earlier, since a ticket drawn too soon unbalances the end of the launch.
   static constexpr int kLead = 2;
 
-  TS_DEVICE void init() { mailbox_.init(1, kWarpArrivals); }
+  TS_DEVICE void init(int receiving_warps = 1) { mailbox_.init(receiving_warps, kWarpArrivals); }
 
   // Walk is FromQueryTile or FromKeyTile.
   template <class Walk, class Params, class Draw>
@@ -123,8 +132,7 @@ class Scheduler {
       const int batch = schedule.streams.batch(stream);
       const int head = schedule.streams.first_head(stream);
       const Walk walk{{params.mask, batch, head}};
-      if (!schedule.is_valid(ticket, [&](int of) { return walk.candidates(walk.tile_at(of)).size(); }))
-        continue;
+      if (!schedule.is_valid(ticket, [&](int of) { return walk.work(walk.tile_at(of)); })) continue;
 
       const int tile = walk.tile_at(rank);
       const auto candidates = walk.candidates(tile);

@@ -68,7 +68,7 @@ class OnlineSoftmax {
     const float reference = fmaxf(reference_[row], sink);
     const float decay = fast_exp2(reference_[row] - reference);
     const float sum = lane_sum<4>(sum_[row]) * decay + fast_exp2(sink - reference);
-    return {sum == 0 ? 0 : __fdividef(decay, sum), (reference + __log2f(sum)) * kLn2};
+    return {sum == 0 ? 0 : decay * fast_reciprocal(sum), (reference + fast_log2(sum)) * kLn2};
   }
 
  private:

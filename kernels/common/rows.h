@@ -22,7 +22,7 @@ struct StridedRows {
   int64_t batch_stride;
   int64_t head_stride;
 
-  TS_PORTABLE HeadRows head(int batch, int head) const {
+  TS_PORTABLE HeadRows head(uint32_t batch, uint32_t head) const {
     HeadRows rows = first;
     rows.data += batch * batch_stride + head * head_stride;
     return rows;

@@ -5,24 +5,26 @@
 #include "common/accumulator.cuh"
 #include "common/numbers.cuh"
 #include "common/rows.h"
+#include "common/sm80_rows.cuh"
 
 namespace tilesieve {
 
 // Fills with zeros unless `wanted`. Two bytes are too few to copy asynchronously.
 template <int kBytes>
-TS_DEVICE void start_copy(void* to, const void* from, bool wanted) {
+TS_DEVICE void start_copy(uint32_t to, const void* from, bool wanted) {
   if constexpr (kBytes == 16) {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(int{wanted})
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                 :
+                 : "r"(to), "l"(from), "r"(int{wanted})
                  : "memory");
   } else if constexpr (kBytes >= 4) {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(int{wanted}), "n"(kBytes)
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }"
+                 :
+                 : "r"(to), "l"(from), "r"(int{wanted}), "n"(kBytes)
                  : "memory");
   } else {
-    *static_cast<uint16_t*>(to) = wanted ? __ldg(static_cast<const uint16_t*>(from)) : 0;
+    *static_cast<uint16_t*>(__cvta_shared_to_generic(to)) =
+        wanted ? __ldg(static_cast<const uint16_t*>(from)) : 0;
   }
 }
 
@@ -35,73 +37,107 @@ template <class Element, int kBytes>
 struct RowMover {
   static constexpr int kPieceColumns = kBytes / sizeof(Element);
 
+  // Pairs of 16-bit elements stay packed.
   struct alignas(kBytes) Piece {
-    Element values[kPieceColumns];
+    cuda::std::conditional_t<sizeof(Element) == 2 && kBytes >= 4, uint32_t, Element>
+        words[ceil_div(kBytes, 4)];
   };
+
+  // A lane's view of the rows. It costs one instruction to reach another token, and none for another piece.
+  TS_DEVICE static HeadRows from_column(HeadRows rows, uint32_t column) {
+    if constexpr (kPieceColumns > 1) rows.channel_stride = sizeof(Element);
+    rows = rows.from_channel(column);
+    rows.data = opaque(rows.data);
+    __builtin_assume(__isGlobal(rows.data));
+    return rows;
+  }
 
   TS_DEVICE static Piece* piece(const HeadRows& rows, int token, int column) {
     if constexpr (kPieceColumns == 1)
       return reinterpret_cast<Piece*>(rows.data + column * rows.channel_stride + token * rows.token_stride);
     const uint64_t offset = uint64_t{static_cast<uint32_t>(token)} * static_cast<uint32_t>(rows.token_stride);
-    return reinterpret_cast<Piece*>(rows.data + column * sizeof(Element) + offset);
+    return reinterpret_cast<Piece*>(rows.data + offset + column * sizeof(Element));
   }
 
-  // Into kColumns of each Row's `values`, from kFirstColumn on.
-  template <int kRows, int kColumns, int kFirstColumn = 0, class Row>
-  TS_DEVICE static void start_loading(Row* rows, const HeadRows& source, int lane_token) {
-    for_each_piece<kRows, kColumns>(lane_token, [&](int row, int token, int column) {
-      start_copy<kBytes>(&rows[row].values[kFirstColumn + column], piece(source, token, column),
-                         token >= 0 && column < source.size);
+  TS_DEVICE static Piece load(const HeadRows& rows, int token, int column, bool exists) {
+    return exists ? *piece(rows, token, column) : Piece{};
+  }
+
+  TS_DEVICE static float dot(const Piece& left, const Piece& right) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < ceil_div(kBytes, 4); ++i) {
+      if constexpr (sizeof(left.words[i]) == sizeof(Element)) {
+        sum = fmaf(float{left.words[i]}, float{right.words[i]}, sum);
+      } else {
+        const float2 a = unpack_pair<Element>(left.words[i]);
+        const float2 b = unpack_pair<Element>(right.words[i]);
+        sum = fmaf(a.y, b.y, fmaf(a.x, b.x, sum));
+      }
+    }
+    return sum;
+  }
+
+  template <int kRows, int kColumns>
+  TS_DEVICE static void start_loading(SharedRows<Element, kColumns> rows, const HeadRows& source,
+                                      int lane_token) {
+    for_each_piece<kRows>(rows, source, lane_token, [](uint32_t shared, const Piece* global, bool exists) {
+      start_copy<kBytes>(shared, global, exists);
     });
   }
 
-  // By way of `through`, which is this warp's alone.
-  template <int kTiles, int kColumns, class Row>
-  TS_DEVICE static void store(Accumulator<kColumns> (&sums)[kTiles], Row* through,
+  // By way of the shared memory at `through`, which is this warp's alone.
+  template <int kTiles, int kColumns>
+  TS_DEVICE static void store(Accumulator<kColumns> (&sums)[kTiles], uint32_t through,
                               const HeadRows& destination, int lane_token) {
+    using Layout = Accumulator<kColumns>;
+    const SharedRows<Element, kColumns> rows = {through};
+    const auto place = rows.at(Layout::row_in_warp(0), Layout::first_column());
     __syncwarp();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       sums[tile].for_each([&](float& value, int row, int column) {
         if (column % 2 != 0) return;
-        Row& home = through[tile * kWarpRows + sums[tile].row_in_warp(row)];
-        store_pair(&home.values[sums[tile].first_column() + sums[tile].column_offset(column)], value,
-                   sums[tile](row, column + 1));
+        const auto pair = pair_of(value, sums[tile](row, column + 1));
+        place.template get<decltype(pair_of(0, 0))>(tile * kWarpRows + 8 * row,
+                                                    Layout::column_offset(column)) = pair;
       });
     }
     __syncwarp();
-    for_each_piece<kTiles * kWarpRows, kColumns>(lane_token, [&](int row, int token, int column) {
-      if (token < 0 || column >= destination.size) return;
-      *piece(destination, token, column) = reinterpret_cast<const Piece&>(through[row].values[column]);
-    });
+    for_each_piece<kTiles * kWarpRows>(
+        rows, destination, lane_token, [](uint32_t shared, Piece* global, bool exists) {
+          if (exists) *global = *static_cast<const Piece*>(__cvta_shared_to_generic(shared));
+        });
+    __syncwarp();
   }
 
  private:
-  TS_DEVICE static void store_pair(Element* first, float low, float high) {
+  TS_DEVICE static auto pair_of(float low, float high) {
     if constexpr (sizeof(Element) == 2) {
-      *reinterpret_cast<uint32_t*>(first) = pack_pair<Element>(low, high);
+      return pack_pair<Element>(low, high);
     } else {
-      *reinterpret_cast<float2*>(first) = {low, high};
+      return float2{low, high};
     }
   }
 
-  template <int kRows, int kColumns, class Move>
-  TS_DEVICE static void for_each_piece(int lane_token, Move move) {
-    constexpr uint32_t kRowPieces = kColumns / kPieceColumns;
-    // Lanes keep their columns from one round to the next, so that addresses differ by constants.
-    constexpr uint32_t kRowLanes = lesser<uint32_t>(kRowPieces & -kRowPieces, kWarpSize);
+  template <int kRows, class Rows, class Move>
+  TS_DEVICE static void for_each_piece(Rows shared, const HeadRows& global, int lane_token, Move move) {
+    constexpr uint32_t kRowLanes = lesser<uint32_t>(Rows::kPermutedBytes / kBytes, kWarpSize);
+    constexpr uint32_t kColumnsAtOnce = kRowLanes * kPieceColumns;
     constexpr uint32_t kRowsAtOnce = kWarpSize / kRowLanes;
-    constexpr int kRoundsUnrolled = greater<int>(16 * kRowLanes / kRowPieces, 1);
+    constexpr int kRoundsUnrolled = greater<int>(16 * kColumnsAtOnce / Rows::kColumns, 1);
     static_assert(kRows <= kWarpSize && kRows % kRowsAtOnce == 0,
                   "a lane names a row, and all lanes take part");
-    const uint32_t lane = unhoisted_lane_index();
+    const uint32_t lane = unhoisted(threadIdx.x) & (kWarpSize - 1);
+    const uint32_t lane_column = lane % kRowLanes * kPieceColumns;
+    const HeadRows own = from_column(global, lane_column);
 #pragma unroll kRoundsUnrolled
-    for (int first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
-      const int row = first_row + lane / kRowLanes;
-      const int token = __shfl_sync(kAllLanes, lane_token, row);
+    for (uint32_t row = 0; row < kRows; row += kRowsAtOnce) {
+      const int token = __shfl_sync(kAllLanes, lane_token, row + lane / kRowLanes);
+      const auto place = shared.at(row % 8 + lane / kRowLanes, lane_column);
 #pragma unroll 16
-      for (int first = 0; first < kRowPieces; first += kRowLanes)
-        move(row, token, (first + lane % kRowLanes) * kPieceColumns);
+      for (int column = 0; column < Rows::kColumns; column += kColumnsAtOnce)
+        move(place.moved(row / 8 * 8, column), piece(own, token, column), token >= 0 && column < own.size);
     }
   }
 };

@@ -1,25 +1,25 @@
-// Matrix products of one warp, on mma.sync. An operand in shared memory is an array of Rows, each with an
-// array `values`. A Row is an odd number of 16 bytes long, so any eight in a run lie in different banks.
+// Matrix products of one warp, on mma.sync.
 #pragma once
 
 #include "common/accumulator.cuh"
 #include "common/numbers.cuh"
+#include "common/sm80_rows.cuh"
 
 namespace tilesieve {
 
 // Four matrices of eight rows by 16 bytes. Each lane names one of the rows.
 template <bool kTransposed = false>
-TS_DEVICE uint4 load_matrices(const void* row) {
+TS_DEVICE uint4 load_matrices(uint32_t row) {
   uint4 m;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
   return m;
@@ -55,27 +55,26 @@ TS_DEVICE void add_product(float, float* c, uint4 a, uint2 b) {
   for (int i = 0; i < 4; ++i) c[i] += terms[i];
 }
 
-// The dot products of 16 kTiles left rows with kColumns right ones, over kDepth values from kFirst on.
-template <class Element, int kDepth, int kFirst = 0, int kTiles, int kColumns, class Left, class Right>
-TS_DEVICE void multiply_rows(Accumulator<kColumns> (&products)[kTiles], const Left* left,
-                             const Right* right) {
-  static_assert(sizeof(Left) % 32 == 16 && sizeof(Right) % 32 == 16, "rows would share banks");
+// The dot products of 16 kTiles left rows with kColumns right ones.
+template <class Element, int kDepth, int kTiles, int kColumns>
+TS_DEVICE void multiply_rows(Accumulator<kColumns> (&products)[kTiles], SharedRows<Element, kDepth> left,
+                             SharedRows<Element, kDepth> right) {
   constexpr int kChunk = 16 / sizeof(Element);
   constexpr int kUnrolled = sizeof(Element) == 2 ? 16 : 2;
   const uint32_t lane = lane_index();
+  const auto left_place = left.at(lane % 16, lane / 16 * kChunk);
+  const auto right_place = right.at(lane / 16 * 8 + lane % 8, lane / 8 % 2 * kChunk);
 #pragma unroll
   for (auto& tile : products) tile = {};
 #pragma unroll kUnrolled
-  for (int depth = kFirst; depth < kFirst + kDepth; depth += 2 * kChunk) {
+  for (int depth = 0; depth < kDepth; depth += 2 * kChunk) {
     uint4 a[kTiles];
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      a[tile] = load_matrices(&left[tile * kWarpRows + lane % 16].values[depth + lane / 16 * kChunk]);
-    }
+    for (int tile = 0; tile < kTiles; ++tile)
+      a[tile] = load_matrices(left_place.moved(tile * kWarpRows, depth));
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      const uint4 b =
-          load_matrices(&right[column + lane / 16 * 8 + lane % 8].values[depth + lane / 8 % 2 * kChunk]);
+      const uint4 b = load_matrices(right_place.moved(column, depth));
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         add_product(Element{}, products[tile].values + column / 2, a[tile], {b.x, b.y});
@@ -86,9 +85,10 @@ TS_DEVICE void multiply_rows(Accumulator<kColumns> (&products)[kTiles], const Le
 }
 
 // Adds kColumns values of each of kRows rows, from `first` on, times the weight in that row's column.
-template <class Element, int kTiles, int kColumns, int kRows, class Row>
+template <class Element, int kRowLength, int kTiles, int kColumns, int kRows>
 TS_DEVICE void add_weighted_rows(Accumulator<kColumns> (&sums)[kTiles],
-                                 const Accumulator<kRows> (&weights)[kTiles], const Row* rows, int first) {
+                                 const Accumulator<kRows> (&weights)[kTiles],
+                                 SharedRows<Element, kRowLength> rows, int first = 0) {
   constexpr int kRowsAtOnce = 32 / sizeof(Element);
   const uint32_t lane = lane_index();
 #pragma unroll
@@ -109,10 +109,10 @@ TS_DEVICE void add_weighted_rows(Accumulator<kColumns> (&sums)[kTiles],
     for (int column = 0; column < kColumns; column += 16) {
       uint4 b;
       if constexpr (sizeof(Element) == 2) {
-        b = load_matrices<true>(&rows[row + lane % 16].values[first + column + lane / 16 * 8]);
+        b = load_matrices<true>(rows.at(lane % 16, lane / 16 * 8).moved(row, first + column));
       } else {
         const auto term = [&](int down, int across) {
-          return __float_as_uint(rows[row + lane % 4 * 2 + down].values[first + column + across + lane / 4]);
+          return rows.at(lane % 4 * 2 + down, lane / 4).template get<uint32_t>(row, first + column + across);
         };
         b = {term(0, 0), term(1, 0), term(0, 8), term(1, 8)};
       }

@@ -56,10 +56,11 @@ TS_DEVICE auto rows_of(const Tile& tile, int first = 0) {
   return SharedOperand<Tile, Major::K>(tile.slabs[0][first]);
 }
 
-// Each result is a dot product with one of the tile's columns from `first`, a multiple of 64.
+// Each result is a dot product with one of the tile's columns from `first`, a multiple of 64. Its terms start
+// at `first_row`, a multiple of 8.
 template <class Tile>
-TS_DEVICE auto columns_of(const Tile& tile, uint32_t first = 0) {
-  return SharedOperand<Tile, Major::MN>(tile.slabs[first / kSlabColumns][0]);
+TS_DEVICE auto columns_of(const Tile& tile, uint32_t first = 0, int first_row = 0) {
+  return SharedOperand<Tile, Major::MN>(tile.slabs[first / kSlabColumns][first_row]);
 }
 
 template <class Element, int kColumns>
@@ -76,6 +77,7 @@ struct MmaAtoms;
 #define TS_MMA_WIDTH(columns) \
   TS_MMA_ATOMS(Float16, columns, F32F16F16) TS_MMA_ATOMS(BFloat16, columns, F32BF16BF16)
 TS_MMA_WIDTH(64)
+TS_MMA_WIDTH(96)
 TS_MMA_WIDTH(128)
 #undef TS_MMA_WIDTH
 #undef TS_MMA_ATOMS

@@ -11,6 +11,14 @@ enum class Side : cuda::std::uint8_t { kQueries, kKeys };
 template <int kAxes>
 struct Point {
   int at[kAxes];
+
+  // For an axis that is not known at compile time, which would move `at` out of registers.
+  TS_PORTABLE int operator[](int axis) const {
+    int chosen = at[0];
+#pragma unroll
+    for (int a = 1; a < kAxes; ++a) chosen = a == axis ? at[a] : chosen;
+    return chosen;
+  }
 };
 
 template <int kAxes>
@@ -99,6 +107,15 @@ struct Boxes {
     // float: a tile then starts at every position, and a list picks some that do not overlap.
     int step_shift;
     Divisor tiles;
+    int field = (extent - 1) << shift;  // its bits
+
+    TS_PORTABLE int period() const { return extent << shift; }
+
+    // The values of this field and the faster ones that put a slot in the range.
+    TS_PORTABLE Range slots_of(Range range, int origin) const {
+      return {clamped(range.begin - origin, 0, extent) << shift, clamped(range.end - origin, 0, extent)
+                                                                     << shift};
+    }
   };
 
   Axis axes[kGridAxes];
@@ -132,15 +149,28 @@ struct Boxes {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       const Axis& axis = axes[a];
-      const auto slot_of = [&](int at) { return clamped(at - origin.at[a], 0, axis.extent) << axis.shift; };
-      const Range slots = {slot_of(region.along[a].begin), slot_of(region.along[a].end)};
+      const Range slots = axis.slots_of(region.along[a], origin.at[a]);
       if (a == kAxes - 1) {
         bits &= slots.bits(first_slot);
       } else {
-        bits &= slots.bits(first_slot & ((axis.extent << axis.shift) - 1)) * axis.repeat;
+        bits &= slots.bits(first_slot & (axis.period() - 1)) * axis.repeat;
       }
     }
     return bits;
+  }
+};
+
+// Each subgrid's tiles in another order: row by row still, but with one axis moved behind the others. The
+// members count tiles along the faster axes, that one and the slower ones.
+struct BoxOrder {
+  Divisor faster;
+  Divisor moved;
+  Divisor slower;
+
+  TS_PORTABLE int operator[](int rank) const {
+    const int row = rank / faster;
+    const int slab = row / slower;
+    return ((slab / moved * slower + row % slower) * moved + slab % moved) * faster + rank % faster;
   }
 };
 

@@ -11,6 +11,8 @@ struct NeighborhoodParams {
   Neighborhood grid;
   Boxes queries;
   Boxes keys;
+  BoxOrder query_order;
+  BoxOrder key_order;
 };
 
 // kAxes is at least the grid's rank. The parameters must outlive the mask.
@@ -21,8 +23,7 @@ class NeighborhoodMask {
   static constexpr int kKeyTile = kKeyTileSize;
   static constexpr bool kStoresKeys = false;
   using Params = NeighborhoodParams;
-  using Key = Region<kAxes>;    // the queries that see it
-  using Query = Region<kAxes>;  // the keys that it sees
+  using Key = Region<kAxes>;  // the queries that see it
 
   // Some boxes, and then a run of tiles.
   struct Tiles {
@@ -75,11 +76,11 @@ class NeighborhoodMask {
     return full ? Cover::kFull : Cover::kPartial;
   }
 
-  TS_PORTABLE int query_tile_at(int rank) const { return rank; }
+  TS_PORTABLE int query_tile_at(int rank) const { return params_.query_order[rank]; }
   // Extra keys meet every query.
   TS_PORTABLE int key_tile_at(int rank) const {
     const int extra = keys().extra_tiles();
-    return rank < extra ? params_.keys.count + rank : rank - extra;
+    return rank < extra ? params_.keys.count + rank : params_.key_order[rank - extra];
   }
 
   TS_PORTABLE Key key(int key_tile, int slot) const {
@@ -94,18 +95,6 @@ class NeighborhoodMask {
   }
 
   TS_PORTABLE bool unseen(const Key& key) const { return key.along[0].empty(); }
-
-  // The same question from the queries' side, which is cheaper for a kernel whose rows are queries. The
-  // answer leaves out has_key, which must be asked too wherever may_lack_keys says so.
-  TS_PORTABLE Query query(int query_tile, int slot) const {
-    return queries().subgrid(query_tile).template reach<Side::kQueries>(queries().position(query_tile, slot));
-  }
-
-  TS_PORTABLE uint32_t hidden_keys(const Query& query, int key_tile, int first_slot) const {
-    if (keys().is_extra(key_tile))
-      return ~low_bits(grid().extra_keys - keys().extra_token(key_tile, first_slot));
-    return ~params_.keys.slots_in(query, params_.keys.origin<kAxes>(key_tile), first_slot);
-  }
 
   TS_PORTABLE bool may_lack_keys(int key_tile) const { return presence(key_tile).data != nullptr; }
 

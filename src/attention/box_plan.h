@@ -16,6 +16,10 @@ Boxes make_boxes(const Neighborhood& grid, const Extents& extents, Placement pla
 // For a NeighborhoodMask with tiles of so many slots, each a power of two.
 NeighborhoodParams plan_boxes(const Neighborhood& grid, int query_slots, int key_slots, Placement keys);
 
+// How many consecutive slots of a floating key box hold all that half a query box sees there: 64, 96 or 128.
+// Both boxes have 128 slots.
+int seen_width(const NeighborhoodParams& boxes);
+
 // For the warp-level kernels, where a block of `slots` tokens of one side loads just what they reach, and
 // each `warp_slots` of them multiply a run of that.
 Boxes plan_spans(const Neighborhood& grid, int slots, int warp_slots);

@@ -19,7 +19,7 @@ void forward(const Problem& problem, const Results& results, Workspace workspace
 
 std::size_t backward_workspace(const Problem& problem, const Results& results, const Gradients& gradients) {
   return hopper::serves(problem, gradients) ? hopper::backward_workspace(problem, results, gradients)
-                                            : warp::backward_workspace(problem);
+                                            : warp::backward_workspace(problem, gradients);
 }
 
 void backward(const Problem& problem, const Results& results, const Gradients& gradients, Workspace workspace,

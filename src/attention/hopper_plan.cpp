@@ -61,6 +61,7 @@ Plan make_plan(const Problem& problem, Direction direction, Capacity capacity) {
   if (problem.mask_kind == MaskKind::kNeighborhood) {
     boxes = plan_boxes(problem.neighborhood, tile.queries, tile.keys,
                        forward ? Placement::kFloating : Placement::kFixed);
+    if (forward) variant.width = seen_width(boxes);
     query_tiles = boxes.queries.count;
     if (!forward) key_tiles = boxes.keys.count + ceil_div(boxes.grid.extra_keys, tile.keys);
   }

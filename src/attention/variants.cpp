@@ -48,8 +48,9 @@ runtime::KernelSpec MainVariant::spec() const {
   const auto [queries, keys] = tile();
   const std::string axes = rank > 0 ? concat(rank) : "";
   return {
-      .name = concat("attention_", pass, '.', spell(element).label, ".d", head_size, '.', spell(mask).label,
-                     axes, spell(score_form).label, paired ? ".paired" : ""),
+      .name =
+          concat("attention_", pass, '.', spell(element).label, ".d", head_size, '.', spell(mask).label, axes,
+                 spell(score_form).label, paired ? ".paired" : "", width < keys ? concat(".w", width) : ""),
       .source = concat("#include \"attention/sm90_", pass, ".cuh\"\n",    //
                        "#include \"masks/dense.h\"\n",                    //
                        "#include \"masks/intervals.h\"\n",                //
@@ -59,6 +60,7 @@ runtime::KernelSpec MainVariant::spec() const {
                        "  using Mask = ", spell(mask).code, '<', queries, ", ", keys, rank > 0 ? ", " : "",
                        axes, ">;\n",                                             //
                        "  static constexpr int kHeadSize = ", head_size, ";\n",  //
+                       "  static constexpr int kWidth = ", width, ";\n",         //
                        "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
       .entry = concat("tilesieve::sm90_", pass, "<Config>"),
   };
@@ -84,7 +86,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   std::vector<runtime::KernelSpec> specs = warp::kernel_specs(compute_capability);
   std::set<PassVariant> passes = {{.pass = Pass::kDsink, .query_tile = 1}};
   const auto add = [&](MainVariant variant) {
-    const auto [direction, element, size, mask, form, paired, rank] = variant;
+    const auto [direction, element, size, mask, form, paired, rank, width] = variant;
     specs.push_back(variant.spec());
     variant.paired = true;
     if (variant.can_pair()) specs.push_back(variant.spec());
@@ -103,6 +105,8 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
     }
     for (const int rank : {1, 2, 3})
       add({direction, element, size, MaskKind::kNeighborhood, ScoreForm::kScaled, false, rank});
+    if (direction == Direction::kForward)
+      add({direction, element, size, MaskKind::kNeighborhood, ScoreForm::kScaled, false, 2, 96});
   };
   if (compute_capability == 90) {
     for (const Direction direction : {Direction::kForward, Direction::kBackward}) {

@@ -27,6 +27,7 @@ struct MainVariant {
   ScoreForm score_form;
   bool paired = false;  // two blocks of a cluster share each K and V tile
   int rank = 0;         // of a neighborhood's grid
+  int width = 128;      // of a tile's keys, how many a warpgroup multiplies in the forward pass
 
   auto operator<=>(const MainVariant&) const = default;
 

@@ -69,9 +69,6 @@ class Call {
   void forward(Stream stream) { launch(plan(Sweep::kForward), stream); }
 
   void backward(const Gradients& gradients, void* terms, Stream stream) {
-    require<Unsupported>(
-        !gradients.deterministic || gradients.d_bias == nullptr,
-        "the GPU adds up the bias's gradient in no fixed order, so it cannot be deterministic; the CPU's is");
     params_.d_out = like_out(gradients.d_out);
     params_.d_lse = row_values(gradients.d_lse);
     params_.d_q = like_q(gradients.d_q);
@@ -137,7 +134,11 @@ class Call {
   SweepParams params_;
 };
 
-void* carve_terms(runtime::Carver& carver, const Problem& problem) {
+// Refusals come here, so that a caller meets them when it asks for the workspace.
+void* carve_terms(runtime::Carver& carver, const Problem& problem, const Gradients& gradients) {
+  require<Unsupported>(
+      !gradients.deterministic || gradients.d_bias == nullptr,
+      "the GPU adds up the bias's gradient in no fixed order, so it cannot be deterministic; the CPU's is");
   const std::int64_t rows = std::int64_t{problem.batch} * problem.heads * problem.query_length;
   require<Unsupported>(rows <= kIntMax, "batch x heads x queries is ", rows,
                        ", but this backward pass takes at most ", kIntMax);
@@ -150,16 +151,16 @@ void forward(const Problem& problem, const Results& results, Stream stream) {
   Call(problem, results).forward(stream);
 }
 
-std::size_t backward_workspace(const Problem& problem) {
+std::size_t backward_workspace(const Problem& problem, const Gradients& gradients) {
   runtime::Carver carver;
-  carve_terms(carver, problem);
+  carve_terms(carver, problem, gradients);
   return carver.bytes();
 }
 
 void backward(const Problem& problem, const Results& results, const Gradients& gradients, Workspace workspace,
               Stream stream) {
   runtime::Carver carver(workspace.data);
-  Call(problem, results).backward(gradients, carve_terms(carver, problem), stream);
+  Call(problem, results).backward(gradients, carve_terms(carver, problem, gradients), stream);
 }
 
 void multiply(const WindowProduct& product, Stream stream) {

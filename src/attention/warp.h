@@ -7,7 +7,7 @@ namespace tilesieve::attention::warp {
 
 void forward(const Problem& problem, const Results& results, Stream stream);
 
-std::size_t backward_workspace(const Problem& problem);
+std::size_t backward_workspace(const Problem& problem, const Gradients& gradients);
 void backward(const Problem& problem, const Results& results, const Gradients& gradients, Workspace workspace,
               Stream stream);
 

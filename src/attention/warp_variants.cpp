@@ -90,7 +90,7 @@ int shared_bytes_of(int compute_capability) {
 
 runtime::KernelSpec SweepVariant::spec() const {
   const auto& [sweep, element_bytes, piece_bytes, head_size, value_size, slices, warps, warp_tiles, chunk,
-               resident, biased] = shape;
+               resident, biased, one_stage] = shape;
   const SweepSpelling words = spell_sweep(sweep);
   const std::string walk = mask == MaskKind::kNeighborhood
                                ? concat("SpanWalk<", rank)
@@ -100,26 +100,26 @@ runtime::KernelSpec SweepVariant::spec() const {
   name += concat('.', spell(mask).label, rank > 0 ? concat(rank) : "",
                  biased ? ".bias" : spell(score_form).label);
   if (piece_bytes != 16) name += concat(".piece", piece_bytes);
-  return {
-      .name = concat(name, ".t", shape.own_rows(), 'x', chunk),
-      .source = concat("#include \"attention/sm80_", words.header, ".cuh\"\n",  //
-                       "#include \"masks/dense.h\"\n",                          //
-                       "#include \"masks/intervals.h\"\n",                      //
-                       "using namespace tilesieve;\n",                          //
-                       "struct Config {\n",                                     //
-                       "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ",
-                       element_bytes, ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices,
-                       ", ", warps, ", ", warp_tiles, ", ", chunk, ", ", resident, ", ", biased, "};\n",  //
-                       "  using Element = ", spell(element).code, ";\n",                                  //
-                       "  using Walk = ", walk, ", kShape>;\n",                                           //
-                       "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
-      .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
+  return {.name = concat(name, ".t", shape.own_rows(), 'x', chunk, one_stage ? ".one_stage" : ""),
+          .source = concat(
+              "#include \"attention/sm80_", words.header, ".cuh\"\n",  //
+              "#include \"masks/dense.h\"\n",                          //
+              "#include \"masks/intervals.h\"\n",                      //
+              "using namespace tilesieve;\n",                          //
+              "struct Config {\n",                                     //
+              "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ", element_bytes,
+              ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices, ", ", warps, ", ",
+              warp_tiles, ", ", chunk, ", ", resident, ", ", biased, ", ", one_stage, "};\n",  //
+              "  using Element = ", spell(element).code, ";\n",                                //
+              "  using Walk = ", walk, ", kShape>;\n",                                         //
+              "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
+          .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
 }
 
 SweepVariant variant_for(const Demand& demand, int max_shared_bytes) {
   const std::vector<SweepShape> shapes = candidates(demand);
   const auto bytes = [](const SweepShape& shape) {
-    return shape.shared_bytes(2 * std::max(shape.chunk, shape.fetched_rows()));
+    return shape.shared_bytes(std::max(shape.chunk, shape.fetched_rows()));
   };
   auto best = std::ranges::find_if(shapes, [&](const SweepShape& shape) {
     return shape.chunk > 16 && 2 * bytes(shape) <= max_shared_bytes;
@@ -142,7 +142,9 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
     for (const Sweep sweep : sweeps) {
       demand.sweep = sweep;
       demand.value_size = demand.head_size;
-      variants.insert(variant_for(demand, shared_bytes_of(compute_capability)));
+      SweepVariant variant = variant_for(demand, shared_bytes_of(compute_capability));
+      variant.shape.one_stage = demand.narrow;
+      variants.insert(variant);
     }
   };
   const auto fused = {Sweep::kForward, Sweep::kQueryGradient, Sweep::kKeyGradient};

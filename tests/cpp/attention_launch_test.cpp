@@ -111,7 +111,9 @@ TEST_F(AttentionLaunch, VariedImagesShareAHandfulOfKernels) {
     }
     for (const std::string& source : launched(on_grid(grid, 64))) kernels.insert(source);
   }
-  EXPECT_LE(kernels.size(), 9);  // three each for narrow windows, wide ones and Hopper
+  // Three each for narrow windows in one stage and in several, wide ones and Hopper, whose forward pass has
+  // two more widths.
+  EXPECT_LE(kernels.size(), 14);
 }
 
 TEST_F(AttentionLaunch, MovesRowsInTheLargestPiecesThatAllOperandsAllow) {
@@ -176,11 +178,11 @@ void expect_to_fit(const warp::Demand& demand, const Neighborhood& grid) {
   ASSERT_LE(plan.shared_bytes, ada.max_shared_bytes);
   ASSERT_TRUE(shape.head_size >= demand.head_size && shape.head_size % (16 * shape.slices) == 0);
   ASSERT_EQ(plan.walk.stage_rows % shape.fetched_rows(), 0);
-  const bool two_stages = plan.shared_bytes == shape.shared_bytes(2 * plan.walk.stage_rows);
+  ASSERT_EQ(plan.shared_bytes, shape.shared_bytes(plan.walk.stage_rows));
   if (demand.mask != MaskKind::kNeighborhood) {
-    ASSERT_TRUE(two_stages && kSweepMaskTile % plan.walk.stage_rows == 0 &&
+    ASSERT_TRUE(!shape.one_stage && kSweepMaskTile % plan.walk.stage_rows == 0 &&
                 plan.walk.stage_rows % shape.chunk == 0);
-  } else if (!two_stages) {
+  } else if (shape.one_stage) {
     ASSERT_TRUE(grid.extra_keys == 0 &&
                 widest_span(grid, plan.walk.boxes, shape.own_side()) <= plan.walk.stage_rows);
   }

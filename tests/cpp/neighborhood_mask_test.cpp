@@ -138,7 +138,7 @@ class Contract {
         if (query < 0) continue;
         const bool visible = key >= 0 && present(key) && in_window(grid(), query, key);
         ASSERT_TRUE(visible || cover != Cover::kFull) << query << " and " << key;
-        ASSERT_EQ(answers(query_tile, query_slot, key_tile, key_slot), visible ? 4 : 0)
+        ASSERT_EQ(answers(query_tile, query_slot, key_tile, key_slot), visible ? 2 : 0)
             << query << " and " << key;
         if (!visible) continue;
         ++met.at(pair(query, key));
@@ -150,17 +150,13 @@ class Contract {
     }
   }
 
-  // How many of the four ways to ask call the pair visible: from either side, in words of 16 or 32 bits.
+  // How many of the two ways to ask call the pair visible: in words of 16 or 32 bits.
   int answers(int query_tile, int query_slot, int key_tile, int key_slot) const {
     const auto key = mask_.key(key_tile, key_slot);
-    const auto query = mask_.query(query_tile, query_slot);
-    const bool exists = !mask_.may_lack_keys(key_tile) || mask_.has_key(key_tile, key_slot);
     int count = 0;
     for (const int word : {16, 32}) {
       const uint32_t queries = mask_.hidden_queries(key, query_tile, query_slot / word * word);
-      const uint32_t keys = mask_.hidden_keys(query, key_tile, key_slot / word * word);
       if ((queries >> query_slot % word & 1) == 0) ++count;
-      if ((keys >> key_slot % word & 1) == 0 && exists) ++count;
     }
     return count;
   }

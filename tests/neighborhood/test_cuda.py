@@ -91,6 +91,15 @@ def test_repeated_runs_beside_busy_streams(grid, size):
     repeat_while_other_streams_hold_some_sms(data, data.check(), data.attention())
 
 
+@pytest.mark.parametrize("feature", [None, GridData.with_bias, GridData.with_key_mask])
+def test_blocks_that_take_several_heads_in_turn(feature):
+    """Many more tiles than the GPU has room for, and a number of heads that no number of turns divides."""
+    data = GridData("cuda", SMALL, batch=67, heads=6, kv_heads=3)
+    if feature:
+        feature(data)
+    data.check()
+
+
 @pytest.mark.sanitize
 class TestUnderTheSanitizer:
     """Between them, these launch every kind of kernel. They allocate at exact sizes, with no guard bytes."""

@@ -71,6 +71,11 @@ class TestOnTheGpu:
             data.with_extra_keys(extra, masked=True).extra_mask[0] = False
         data.check()
 
+    @pytest.mark.parametrize("grid", [Grid((64, 64), 17), Grid((32, 32), 9), Grid((16, 16, 16), 7)], ids=str)
+    @pytest.mark.parametrize("present", [0.8, 0.01])
+    def test_missing_keys_where_warpgroups_skip_a_part_of_each_tile(self, grid, present):
+        GridData("cuda", grid, batch=2, heads=2, kv_heads=1, size=128).with_key_mask(present).check()
+
     @pytest.mark.parametrize("scale", [0.01, 1, 0.0, -0.2])
     def test_scale_of_any_sign(self, gpu_backend, scale):
         GridData(gpu_backend, IMAGE, heads=2, size=128).check(scale=scale)

@@ -15,6 +15,7 @@ Key = TypeVar("Key")
 
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 50
+_LEAST_LEAD = 4  # calls
 _HEAD_START_FLUSHES = 100  # several milliseconds of work for the GPU
 
 
@@ -32,10 +33,13 @@ def _time_on_gpu(calls: list[Call], *, flush: bool) -> list[float]:
     filler = torch.empty(4 * cache_bytes, dtype=torch.uint8, device="cuda")
     starts = [torch.cuda.Event(enable_timing=True) for _ in calls]
     ends = [torch.cuda.Event(enable_timing=True) for _ in calls]
-    # The host gets a head start and never waits inside the loop, so its own time stays out.
-    for _ in range(_HEAD_START_FLUSHES):
-        filler.zero_()
-    for call, start, end in zip(calls, starts, ends, strict=True):
+    head_start = 0  # the call before which the last was given
+    for index, (call, start, end) in enumerate(zip(calls, starts, ends, strict=True)):
+        # The host gets a head start, and another whenever the GPU closes in, so its own time stays out.
+        if index == 0 or (index - _LEAST_LEAD >= head_start and ends[index - _LEAST_LEAD].query()):
+            head_start = index
+            for _ in range(_HEAD_START_FLUSHES):
+                filler.zero_()
         if flush:
             filler.zero_()
         start.record()

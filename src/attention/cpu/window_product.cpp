@@ -158,9 +158,8 @@ NeighborhoodParams plan(const WindowProduct& product) {
   if (product.target != Target::kKeys) {
     return plan_boxes(product.neighborhood, kStrip, kKeyTile, Placement::kFloating);
   }
-  const auto [grid, fixed, floating] =
-      plan_boxes(product.neighborhood, kKeyTile, kStrip, Placement::kFloating);
-  return {.grid = grid, .queries = floating, .keys = fixed};
+  const NeighborhoodParams swapped = plan_boxes(product.neighborhood, kKeyTile, kStrip, Placement::kFloating);
+  return {.grid = swapped.grid, .queries = swapped.keys, .keys = swapped.queries};
 }
 
 template <class T, class Element>
