@@ -69,7 +69,8 @@ struct Work {
   }
   // `share` of each tile's keys is multiplied.
   double cost(double share) const {
-    return kItemCost * items + std::lerp(share, 1.0, kFetchingCost) * visits + kMaskingCost * (visits - full_visits);
+    return kItemCost * items + std::lerp(share, 1.0, kFetchingCost) * visits +
+           kMaskingCost * (visits - full_visits);
   }
 };
 
@@ -90,7 +91,8 @@ constexpr int kHalvedSlots = 128;
 int seen_width(const Neighborhood& grid, int query_extent, int key_extent) {
   if (grid.extra_keys > 0) return kHalvedSlots;
   const WindowAxis& axis = grid.axes[grid.rank() - 1];
-  const Boxes::Axis keys = {.extent = key_extent, .shift = std::countr_zero<unsigned>(kHalvedSlots / key_extent)};
+  const Boxes::Axis keys = {.extent = key_extent,
+                            .shift = std::countr_zero<unsigned>(kHalvedSlots / key_extent)};
   const int half = ceil_div(query_extent, 2);
   const int length = axis.group_length(0);
   const auto window = [&](int at) { return axis.keys_of(std::min(at, length - 1), length); };
@@ -126,7 +128,8 @@ std::pair<Extents, Extents> cheapest_boxes(const Neighborhood& grid, int query_s
   const std::vector<Extents> key_boxes = shapes_of(key_slots, grid.rank());
   for (const Extents& query_box : shapes_of(query_slots, grid.rank())) {
     for (const Extents& key_box : key_boxes) {
-      const Work work = along(0, query_box, key_box) * along(1, query_box, key_box) * along(2, query_box, key_box);
+      const Work work =
+          along(0, query_box, key_box) * along(1, query_box, key_box) * along(2, query_box, key_box);
       const double cost = work.cost(share(query_box, key_box));
       if (cost < least) std::tie(least, best) = std::pair(cost, std::pair(query_box, key_box));
     }
@@ -137,7 +140,9 @@ std::pair<Extents, Extents> cheapest_boxes(const Neighborhood& grid, int query_s
 // The tiles in work at one time form a slab, and L2 should hold what they reach. That is least for a slab
 // across the axis that is the most windows long.
 BoxOrder order_of(const Neighborhood& grid, const Boxes& boxes) {
-  const auto windows = [&](int a) { return static_cast<double>(grid.axes[a].group_length(0)) / grid.axes[a].window; };
+  const auto windows = [&](int a) {
+    return static_cast<double>(grid.axes[a].group_length(0)) / grid.axes[a].window;
+  };
   int moved = std::ranges::max(std::views::iota(0, grid.rank()) | std::views::reverse, {}, windows);
   int faster = 1;
   int slower = 1;

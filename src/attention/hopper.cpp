@@ -280,31 +280,39 @@ class BackwardCall : public Call {
   float* const dkv_parts_;
 };
 
-bool serves_grid(const Problem& problem) {
-  // Under fewer keys than these, tiles of 128 waste more than the warp-level kernels lose.
-  constexpr int kFewestKeysInLine = 64;
-  constexpr int kFewestKeysInBox = 192;
+// With fewer keys for each query, the warp-level kernels were measured to be quicker. They gain most in the
+// backward pass, where they have no sums of dQ to move.
+int fewest_keys(const Problem& problem, Direction direction) {
+  const bool forward = direction == Direction::kForward;
+  if (problem.neighborhood.rank() == 1) return forward ? 64 : 160;
+  if (problem.head_size == 64) return forward ? 96 : 160;
+  return forward ? 25 : 100;
+}
+
+bool serves_grid(const Problem& problem, Direction direction) {
   constexpr int kMostTokens = 1 << 23;  // each may start a tile, whose slots need numbers
   const Neighborhood& grid = problem.neighborhood;
   // A tensor map has one extent for all dilation groups.
   const bool even_groups =
       std::ranges::all_of(grid.axes, [](const WindowAxis& axis) { return axis.length % axis.dilation == 0; });
   return even_groups && problem.bias == nullptr && std::max(grid.tokens(), grid.extra_keys) <= kMostTokens &&
-         grid.window_keys() + grid.extra_keys >= (grid.rank() == 1 ? kFewestKeysInLine : kFewestKeysInBox);
+         grid.window_keys() + grid.extra_keys >= fewest_keys(problem, direction);
+}
+
+bool serves(const Problem& problem, Direction direction) {
+  return runtime::device(problem.device.device_id).compute_capability == 90 &&
+         !runtime::warp_level_forced() && runtime::element_bytes(problem.element) == kElementBytes &&
+         (problem.head_size == 64 || problem.head_size == 128) && problem.value_size == problem.head_size &&
+         (problem.mask_kind != MaskKind::kNeighborhood || serves_grid(problem, direction));
 }
 
 }  // namespace
 
-bool serves(const Problem& problem) {
-  return runtime::device(problem.device.device_id).compute_capability == 90 &&
-         !runtime::warp_level_forced() && runtime::element_bytes(problem.element) == kElementBytes &&
-         (problem.head_size == 64 || problem.head_size == 128) && problem.value_size == problem.head_size &&
-         (problem.mask_kind != MaskKind::kNeighborhood || serves_grid(problem));
-}
+bool serves(const Problem& problem) { return serves(problem, Direction::kForward); }
 
 // dQ is added up in no fixed order.
 bool serves(const Problem& problem, const Gradients& gradients) {
-  return serves(problem) && !gradients.deterministic;
+  return serves(problem, Direction::kBackward) && !gradients.deterministic;
 }
 
 std::size_t forward_workspace(const Problem& problem) {

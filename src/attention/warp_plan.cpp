@@ -32,27 +32,30 @@ void plan_tiles(Plan& plan, const Tokens& tokens, const runtime::Device& device)
 }
 
 // A whole span in one stage needs no second buffer, and keeps all warps busy at once.
-void plan_spans(Plan& plan, const Neighborhood& grid, bool narrow, const runtime::Device& device) {
+void plan_spans(Plan& plan, const Neighborhood& grid, const Demand& demand, const runtime::Device& device) {
   SweepShape& shape = plan.variant.shape;
   const Boxes boxes = attention::plan_spans(grid, shape.own_rows(), shape.warp_rows());
   const int grain = std::max(shape.fetched_rows(), 16);
   const int span = ceil_div(static_cast<int>(widest_span(grid, boxes, shape.own_side())), grain) * grain;
-  SweepShape staged_once = shape;
-  staged_once.one_stage = true;
-  if (narrow && grid.extra_keys == 0 && staged_once.shared_bytes(span) <= device.max_shared_bytes / 3) shape = staged_once;
+  const SweepShape staged_once = in_one_stage(shape, demand);
+  if (demand.narrow && grid.extra_keys == 0 && staged_once.shared_bytes(span) <= device.max_shared_bytes / 3)
+    shape = staged_once;
   const int least = std::max(shape.chunk, grain);
   const int extra_tiles = shape.own_side() == Side::kKeys ? ceil_div(grid.extra_keys, shape.own_rows()) : 0;
   plan.walk.boxes = boxes;
-  plan.walk.stage_rows = shape.one_stage ? span : std::max(rows_that_fit(shape, device) / 2 / least, 1) * least;
+  plan.walk.stage_rows =
+      shape.one_stage ? span : std::max(rows_that_fit(shape, device) / 2 / least, 1) * least;
   plan.walk.tiles = boxes.count + extra_tiles;
   plan.shared_bytes = shape.shared_bytes(plan.walk.stage_rows);
 }
 
-// How many streams a block takes in turn. More share its labels, but leave fewer blocks to fill the last wave.
+// How many streams a block takes in turn. More share its labels, but leave fewer blocks to fill the last
+// wave.
 int turns_of(const Plan& plan, std::int64_t streams, const runtime::Device& device) {
   if (!plan.variant.shape.one_stage || plan.walk.grid.grid_presence.data != nullptr) return 1;
-  const std::int64_t wave = device.sm_count * std::min<std::int64_t>(plan.variant.shape.resident,
-                                                                   device.max_shared_bytes / plan.shared_bytes);
+  const std::int64_t wave =
+      device.sm_count *
+      std::min<std::int64_t>(plan.variant.shape.resident, device.max_shared_bytes / plan.shared_bytes);
   return std::ranges::min(std::views::iota(1, kMostTurns + 1), {}, [&](std::int64_t turns) {
     const std::int64_t waves = ceil_div(ceil_div(streams, turns) * plan.walk.tiles, wave);
     return static_cast<double>(waves) * (static_cast<double>(turns) + kLabellingCost);
@@ -77,7 +80,7 @@ Plan make_plan(Demand demand, const Tokens& tokens, const runtime::Device& devic
   Plan plan = {.variant = variant_for(demand, device.max_shared_bytes),
                .walk = {.mask = tokens.mask, .grid = tokens.grid}};
   if (on_grid) {
-    plan_spans(plan, tokens.grid, demand.narrow, device);
+    plan_spans(plan, tokens.grid, demand, device);
   } else {
     plan_tiles(plan, tokens, device);
   }
@@ -93,8 +96,9 @@ Plan make_plan(Demand demand, const Tokens& tokens, const runtime::Device& devic
   const std::int64_t section =
       demand.narrow ? tokens.heads : std::min(device.l2_bytes / 3 / stream_bytes, streams);
   plan.walk.all_streams = static_cast<int>(streams);
-  int turns = turns_of(plan, streams, device);
-  plan.walk.streams = {ceil_div(plan.walk.all_streams, turns), tokens.heads, 1, std::max(static_cast<int>(section), 1)};
+  const int turns = turns_of(plan, streams, device);
+  plan.walk.streams = {ceil_div(plan.walk.all_streams, turns), tokens.heads, 1,
+                       std::max(static_cast<int>(section), 1)};
   return plan;
 }
 

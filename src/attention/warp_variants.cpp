@@ -50,6 +50,10 @@ int other_registers(const Demand& demand) {
          (demand.element == ElementType::kFloat32 ? 40 : 0) + (demand.piece_bytes < 16 ? 24 : 0);
 }
 
+int blocks_with(int registers, const SweepShape& shape) {
+  return std::max(kSmRegisters / shape.threads() / registers, 1);
+}
+
 // From the quickest to the smallest. Two tiles to a warp halve its reads of shared memory, but widen its run.
 std::vector<SweepShape> candidates(const Demand& demand) {
   const int element_bytes = runtime::element_bytes(demand.element);
@@ -75,7 +79,7 @@ std::vector<SweepShape> candidates(const Demand& demand) {
     const int registers = sum_registers(shape) + other_registers(demand);
     if (((warp_tiles > 1 || chunk > 32) && !long_runs) || (registers > 255 && chunk > 16)) continue;
     // Only many blocks in flight hide the latency of a few short stages.
-    if (demand.narrow) shape.resident = std::max(kSmRegisters / shape.threads() / registers, 1);
+    if (demand.narrow) shape.resident = blocks_with(registers, shape);
     shapes.push_back(shape);
   }
   return shapes;
@@ -134,6 +138,14 @@ SweepVariant variant_for(const Demand& demand, int max_shared_bytes) {
   return {*best, demand.element, demand.mask, demand.rank, demand.score_form};
 }
 
+SweepShape in_one_stage(SweepShape shape, const Demand& demand) {
+  constexpr int kWalkRegisters = 16;  // which are free once the stage has its labels
+  shape.one_stage = true;
+  if (!demand.biased)
+    shape.resident = blocks_with(sum_registers(shape) + other_registers(demand) - kWalkRegisters, shape);
+  return shape;
+}
+
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   using enum ElementType;
   using enum MaskKind;
@@ -143,7 +155,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
       demand.sweep = sweep;
       demand.value_size = demand.head_size;
       SweepVariant variant = variant_for(demand, shared_bytes_of(compute_capability));
-      variant.shape.one_stage = demand.narrow;
+      if (demand.narrow) variant.shape = in_one_stage(variant.shape, demand);
       variants.insert(variant);
     }
   };

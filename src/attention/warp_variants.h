@@ -39,6 +39,9 @@ struct SweepVariant {
 // Throws Unsupported if even the smallest tiles of such wide heads need more shared memory.
 SweepVariant variant_for(const Demand& demand, int max_shared_bytes);
 
+// For a narrow demand whose others all fit in one stage.
+SweepShape in_one_stage(SweepShape shape, const Demand& demand);
+
 // Those of the commonest calls. Any head size has kernels, so there are too many to list.
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability);
 

@@ -81,16 +81,18 @@ auto on_warps() {
 
 TEST_F(AttentionLaunch, HopperTakesLargeWindowsThatItsCopyEngineCanFollow) {
   EXPECT_THAT(launched(on_grid(kLargeWindow, 128)), on_hopper());
-  EXPECT_THAT(launched(on_grid({{{4096, 64, 1, 32}}}, 64)), on_hopper());
-  EXPECT_THAT(launched(on_grid({{{4097, 64, 1, 32}}}, 64)), on_warps());
-  EXPECT_THAT(launched(on_grid(kSmallWindow, 128)), on_warps());
+  EXPECT_THAT(launched(on_grid({{{8192, 256, 1, 32}}}, 64)), on_hopper());
+  EXPECT_THAT(launched(on_grid({{{8193, 256, 1, 32}}}, 64)), on_warps());
+  EXPECT_THAT(launched(on_grid(kSmallWindow, 64)), on_warps());
   EXPECT_THAT(launched(on_grid(kLargeWindow, 72)), on_warps());
   EXPECT_THAT(launched(on_grid(kLargeWindow, 128, fake_cuda::kAmpere)), on_warps());
 }
 
-TEST_F(AttentionLaunch, ADeterministicBackwardPassIsTheWarpLevelOne) {
-  EXPECT_THAT(launched(on_grid(kLargeWindow, 128), true),
-              ElementsAre(HasSubstr("sm90_forward"), HasSubstr("sm80_backward"), HasSubstr("sm80_backward")));
+TEST_F(AttentionLaunch, ADeterministicOrSmallBackwardPassIsTheWarpLevelOne) {
+  const auto mixed =
+      ElementsAre(HasSubstr("sm90_forward"), HasSubstr("sm80_backward"), HasSubstr("sm80_backward"));
+  EXPECT_THAT(launched(on_grid(kLargeWindow, 128), true), mixed);
+  EXPECT_THAT(launched(on_grid(kSmallWindow, 128)), mixed);
 }
 
 TEST_F(AttentionLaunch, TheForwardPassOverAlignedTensorsNeedsNextToNoScratch) {

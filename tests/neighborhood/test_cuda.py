@@ -113,7 +113,7 @@ class TestUnderTheSanitizer:
         self.check(data.with_key_mask().with_extra_keys(5, masked=True))
 
     def test_a_large_dilated_window_on_one_axis(self):
-        self.check(GridData("cuda", Grid((300,), 70, dilation=2), size=64, dtype=torch.float16))
+        self.check(GridData("cuda", Grid((400,), 170, dilation=2), size=64, dtype=torch.float16))
 
     def test_a_small_window(self):
         self.check(GridData("cuda", SMALL, heads=2))

@@ -1,6 +1,6 @@
 """Outputs and gradients against float64, under windows that the Hopper kernels take.
 
-Those are of 192 keys or more, or 64 on one axis, with dilation groups of one length.
+In both passes, those are of 160 keys or more, with dilation groups of one length.
 """
 
 import math
@@ -23,9 +23,11 @@ GRIDS = [
     Grid((1000,), 513),
     Grid((1111,), 400, stride=37, causal=True),
     Grid((2048,), 512, stride=256),
-    Grid((900,), 100, dilation=3),
-    Grid((1280,), 64, dilation=20),
+    Grid((900,), 200, dilation=3),
+    Grid((1600,), 160, dilation=10),
     Grid((41, 45), 17),
+    Grid((23, 37), (5, 7)),
+    Grid((9, 10, 21), 3),
     Grid((50, 47), (40, 33), causal=(True, False)),
     Grid((48, 64), (16, 48), stride=16),
     Grid((38, 57), (14, 16), stride=(3, 5), dilation=(2, 3)),

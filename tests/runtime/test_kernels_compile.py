@@ -52,7 +52,7 @@ def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
     assert compilation.cubin.startswith(b"\x7fELF")
     # `make gpu-check` has compute-sanitizer pick our kernels by the namespace in their symbols.
     assert re.search(rf"entry function '\w*tilesieve\w*' for '{architecture}'", compilation.log)
-    # The warp-level attention kernels are not tuned, and the largest park a few values around their loops.
+    # The widest warp-level attention kernels park a few values around their loops.
     assert faults(compilation.log, 128 if spec.name.startswith("attention_warp") else 0) == []
 
 
