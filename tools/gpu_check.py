@@ -17,6 +17,7 @@ _FAMILIES = {
     "attention": ("attention", "masks", "compat", "integrations", "examples", "bench", "runtime"),
     "moe": ("moe",),
     "neighborhood": ("neighborhood", "compat/natten", "integrations/diffusers", "bench/neighborhood"),
+    "norm": ("norm", "compat/activation", "bench/norm"),
 }
 _LINES_SHOWN = 40
 

@@ -5,31 +5,10 @@
 #include "common/accumulator.cuh"
 #include "common/numbers.cuh"
 #include "common/rows.h"
+#include "common/sm80_async.cuh"
 #include "common/sm80_rows.cuh"
 
 namespace tilesieve {
-
-// Fills with zeros unless `wanted`. Two bytes are too few to copy asynchronously.
-template <int kBytes>
-TS_DEVICE void start_copy(uint32_t to, const void* from, bool wanted) {
-  if constexpr (kBytes == 16) {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
-                 :
-                 : "r"(to), "l"(from), "r"(int{wanted})
-                 : "memory");
-  } else if constexpr (kBytes >= 4) {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }"
-                 :
-                 : "r"(to), "l"(from), "r"(int{wanted}), "n"(kBytes)
-                 : "memory");
-  } else {
-    *static_cast<uint16_t*>(__cvta_shared_to_generic(to)) =
-        wanted ? __ldg(static_cast<const uint16_t*>(from)) : 0;
-  }
-}
-
-// This thread's, that is.
-TS_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Rows move in pieces of kBytes. Pieces of one element follow any strides; larger ones need aligned,
 // contiguous channels, in a number that they divide, and a token stride below 2^32.

@@ -1,4 +1,4 @@
-// How each compile-time choice reads in a kernel's name and in its source.
+// How attention's own compile-time choices read in a kernel's name and in its source.
 #pragma once
 
 #include <array>
@@ -6,19 +6,12 @@
 
 #include "attention/problem.h"
 #include "attention/score_form.h"
+#include "runtime/spelling.h"
 
 namespace tilesieve::attention {
 
-struct Spelling {
-  std::string_view label;
-  std::string_view code;
-};
-
-inline Spelling spell(ElementType element) {
-  constexpr std::array<Spelling, 3> kElements = {
-      {{"fp16", "tilesieve::Float16"}, {"bf16", "tilesieve::BFloat16"}, {"fp32", "float"}}};
-  return kElements.at(static_cast<std::size_t>(element));
-}
+using runtime::spell;
+using runtime::Spelling;
 
 inline Spelling spell(MaskKind mask) {
   constexpr std::array<Spelling, 4> kMasks = {{{"dense", "DenseMask"},

@@ -85,11 +85,6 @@ std::vector<SweepShape> candidates(const Demand& demand) {
   return shapes;
 }
 
-int shared_bytes_of(int compute_capability) {
-  if (compute_capability == 80 || compute_capability == 87) return 163 << 10;
-  return (compute_capability >= 90 && compute_capability < 120 ? 227 : 99) << 10;
-}
-
 }  // namespace
 
 runtime::KernelSpec SweepVariant::spec() const {
@@ -154,7 +149,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
     for (const Sweep sweep : sweeps) {
       demand.sweep = sweep;
       demand.value_size = demand.head_size;
-      SweepVariant variant = variant_for(demand, shared_bytes_of(compute_capability));
+      SweepVariant variant = variant_for(demand, runtime::max_shared_bytes(compute_capability));
       if (demand.narrow) variant.shape = in_one_stage(variant.shape, demand);
       variants.insert(variant);
     }

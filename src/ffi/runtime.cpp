@@ -10,6 +10,7 @@
 #include "moe/packing.h"
 #include "moe/padded/variants.h"
 #include "moe/variants.h"
+#include "norm/variants.h"
 #include "runtime/compiler.h"
 #include "runtime/parallel.h"
 #include "runtime/settings.h"
@@ -23,9 +24,9 @@ using tvm::ffi::String;
 
 // Each family lists its kernels here.
 std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
-  return {attention::kernel_specs(compute_capability), masks::kernel_specs(compute_capability),
-          moe::kernel_specs(compute_capability), moe::packing::kernel_specs(compute_capability),
-          moe::padded::kernel_specs(compute_capability)};
+  return {attention::kernel_specs(compute_capability),   masks::kernel_specs(compute_capability),
+          moe::kernel_specs(compute_capability),         moe::packing::kernel_specs(compute_capability),
+          moe::padded::kernel_specs(compute_capability), norm::kernel_specs(compute_capability)};
 }
 
 // Each as (name, source, entry).

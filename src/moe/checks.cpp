@@ -4,9 +4,7 @@
 #include <cmath>
 
 #include "runtime/check.h"
-#include "runtime/device.h"
 #include "runtime/host_tensor.h"
-#include "runtime/settings.h"
 
 namespace tilesieve::moe {
 namespace {
@@ -178,13 +176,6 @@ Layer checked_layer(const Experts& experts, const RoutedTokens& tokens) {
     layer.inner_scales = checked_numbers("inner_scales", experts.quantized->inner, device, count);
   }
   return layer;
-}
-
-bool debug_can_read(DLDevice device, Stream stream) {
-  if (!runtime::debug_enabled()) return false;
-  if (on_cpu(device)) return true;
-  const runtime::ContextGuard context(runtime::device(device.device_id));
-  return !runtime::is_capturing(stream);
 }
 
 void check_ids(const Layer& layer, const Tensor& ids, Stream stream) {

@@ -43,9 +43,6 @@ Activation checked_activation(const GatedActivation& activation);
 
 Layer checked_layer(const Experts& experts, const RoutedTokens& tokens);
 
-// Whether the debug switch is on and the host may wait for the device's values.
-bool debug_can_read(DLDevice device, Stream stream);
-
 // Reads the ids: each is -1 or names an expert of the whole layer.
 void check_ids(const Layer& layer, const Tensor& ids, Stream stream);
 

@@ -4,6 +4,7 @@
 #include "moe/checks.h"
 #include "moe/cpu.h"
 #include "moe/gpu.h"
+#include "runtime/host_tensor.h"
 #include "runtime/workspace.h"
 
 namespace tilesieve {
@@ -33,7 +34,7 @@ void experts_forward(const Experts& experts, const RoutedTokens& tokens, const T
                      Workspace workspace, Stream stream) {
   const Layer layer = moe::checked_layer(experts, tokens);
   BFloat16Bits* destination = checked_destination(layer, out, workspace);
-  if (moe::debug_can_read(layer.device, stream)) moe::check_ids(layer, tokens.ids, stream);
+  if (runtime::debug_can_read(layer.device, stream)) moe::check_ids(layer, tokens.ids, stream);
   if (moe::on_cpu(layer.device)) {
     moe::cpu::forward(layer, destination, workspace);
   } else {

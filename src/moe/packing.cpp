@@ -136,7 +136,7 @@ PackedShapes packed_shapes(std::int64_t experts, std::int64_t rows, std::int64_t
 void pack_weights(const SparseWeights& weights, const PackedWeights& packed, Stream stream) {
   const moe::Repacking job = moe::packing::checked_job(weights, packed);
   const DLDevice device = weights.values.device;
-  if (moe::on_cpu(device) || moe::debug_can_read(device, stream))
+  if (moe::on_cpu(device) || runtime::debug_can_read(device, stream))
     moe::packing::check_contents(weights, stream);
   moe::packing::run<true>(job, packed, stream);
 }

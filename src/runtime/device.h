@@ -22,6 +22,12 @@ struct Device {
   CUctx_st* context;  // the primary one, which frameworks use too
 };
 
+// What Device::max_shared_bytes would be, for listing kernels with no GPU at hand.
+constexpr int max_shared_bytes(int compute_capability) {
+  if (compute_capability == 80 || compute_capability == 87) return 163 << 10;
+  return (compute_capability >= 90 && compute_capability < 120 ? 227 : 99) << 10;
+}
+
 // Throws Unsupported for a GPU older than sm_80.
 const Device& device(int ordinal);
 

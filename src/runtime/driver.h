@@ -34,6 +34,7 @@ struct Driver {
   TILESIEVE_DRIVER_FUNCTION(cuMemsetD8Async);
   TILESIEVE_DRIVER_FUNCTION(cuModuleGetFunction);
   TILESIEVE_DRIVER_FUNCTION(cuModuleLoadData);
+  TILESIEVE_DRIVER_FUNCTION(cuOccupancyMaxActiveClusters);
   TILESIEVE_DRIVER_FUNCTION(cuStreamIsCapturing);
   TILESIEVE_DRIVER_FUNCTION(cuStreamSynchronize);
   TILESIEVE_DRIVER_FUNCTION(cuTensorMapEncodeTiled);

@@ -3,9 +3,17 @@
 #include <cstdlib>
 
 #include "runtime/device.h"
+#include "runtime/settings.h"
 #include "runtime/tensor.h"
 
 namespace tilesieve::runtime {
+
+bool debug_can_read(DLDevice where, Stream stream) {
+  if (!debug_enabled()) return false;
+  if (where.device_type == kDLCPU) return true;
+  const ContextGuard context(device(where.device_id));
+  return !is_capturing(stream);
+}
 
 HostTensor::HostTensor(const Tensor& tensor, Stream stream) : tensor_(tensor) {
   tensor_.device = {kDLCPU, 0};

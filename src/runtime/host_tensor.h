@@ -8,6 +8,9 @@
 
 namespace tilesieve::runtime {
 
+// Whether the debug switch is on and the host may wait for the device's values.
+bool debug_can_read(DLDevice where, Stream stream);
+
 // The same shape and strides in host memory. A GPU's tensor is copied, which waits for the stream.
 class HostTensor {
  public:

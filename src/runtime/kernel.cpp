@@ -32,6 +32,35 @@ CUmodule load_module(const KernelSpec& spec, const Binary& binary) {
   return loaded;
 }
 
+// The driver's form of a Launch, which points to itself.
+struct LaunchConfig : CUlaunchConfig {
+  LaunchConfig(const Launch& launch, const Device& device, Stream stream)
+      : CUlaunchConfig{.gridDimX = launch.grid.x,
+                       .gridDimY = launch.grid.y,
+                       .gridDimZ = launch.grid.z,
+                       .blockDimX = launch.threads,
+                       .blockDimY = 1,
+                       .blockDimZ = 1,
+                       .sharedMemBytes = launch.shared_bytes,
+                       .hStream = static_cast<CUstream>(stream)} {
+    attrs = attributes.data();
+    if (launch.cluster > 1) {
+      CUlaunchAttribute& cluster = attributes[numAttrs++];
+      cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      cluster.value.clusterDim = {launch.cluster, 1, 1};
+    }
+    if (launch.overlap_previous && device.compute_capability >= 90) {
+      CUlaunchAttribute& overlap = attributes[numAttrs++];
+      overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      overlap.value.programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  std::array<CUlaunchAttribute, 2> attributes{};
+};
+
 }  // namespace
 
 Kernel::Kernel(const KernelSpec& spec, const Device& device) : name_(spec.name), device_(&device) {
@@ -55,34 +84,25 @@ Kernel::Kernel(const KernelSpec& spec, const Device& device) : name_(spec.name),
                action);
 }
 
+int Kernel::resident_clusters(Launch launch) const {
+  static Memo<std::tuple<CUfunction, unsigned, unsigned, unsigned>, int> answers;
+  return answers.get({function_, launch.threads, launch.shared_bytes, launch.cluster}, [&] {
+    launch.grid = {launch.cluster};
+    launch.overlap_previous = false;
+    const LaunchConfig config(launch, *device_, nullptr);
+    const ContextGuard context(*device_);
+    const RelaxedCapture relaxed;
+    int count = 0;
+    check_driver(driver().cuOccupancyMaxActiveClusters(&count, function_, &config), "plan " + name_);
+    return count;
+  });
+}
+
 void Kernel::launch_bytes(const Launch& launch, Stream stream, const void* params) const {
   const auto [x, y, z] = launch.grid;
   if (x == 0 || y == 0 || z == 0) return;
 
-  std::array<CUlaunchAttribute, 2> attributes{};
-  unsigned attribute_count = 0;
-  if (launch.cluster > 1) {
-    CUlaunchAttribute& cluster = attributes[attribute_count++];
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {launch.cluster, 1, 1};
-  }
-  if (launch.overlap_previous && device_->compute_capability >= 90) {
-    CUlaunchAttribute& overlap = attributes[attribute_count++];
-    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    overlap.value.programmaticStreamSerializationAllowed = 1;
-  }
-  const CUlaunchConfig config{
-      .gridDimX = x,
-      .gridDimY = y,
-      .gridDimZ = z,
-      .blockDimX = launch.threads,
-      .blockDimY = 1,
-      .blockDimZ = 1,
-      .sharedMemBytes = launch.shared_bytes,
-      .hStream = static_cast<CUstream>(stream),
-      .attrs = attributes.data(),
-      .numAttrs = attribute_count,
-  };
+  const LaunchConfig config(launch, *device_, stream);
   std::array arguments{const_cast<void*>(params)};
 
   const ContextGuard context(*device_);

@@ -44,6 +44,9 @@ class Kernel {
     launch_bytes(launch, stream, &params);
   }
 
+  // How many clusters of such a launch run at once, whatever its grid.
+  int resident_clusters(Launch launch) const;
+
  private:
   void launch_bytes(const Launch& launch, Stream stream, const void* params) const;
 

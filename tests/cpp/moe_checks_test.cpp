@@ -3,6 +3,7 @@
 
 #include "fake_gpu.h"
 #include "moe_fixtures.h"
+#include "runtime/host_tensor.h"
 
 namespace tilesieve::moe::fixtures {
 namespace {
@@ -88,7 +89,7 @@ TEST_F(MoeChecks, OnlyTheDebugSwitchReadsIds) {
   }
   EXPECT_TRUE(fake_cuda::state().launches.empty());
   fake_cuda::state().capturing = true;
-  EXPECT_FALSE(debug_can_read(kGpu, nullptr));
+  EXPECT_FALSE(runtime::debug_can_read(kGpu, nullptr));
 }
 
 }  // namespace

@@ -172,6 +172,14 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
                 CUDA_ERROR_INVALID_VALUE);
 }
 
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction function, const CUlaunchConfig* config) {
+  if (current != function->context) return CUDA_ERROR_INVALID_HANDLE;
+  if (config->numAttrs == 0 || config->attrs[0].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+    return CUDA_ERROR_INVALID_VALUE;
+  *count = fake_cuda::kClusterSms / static_cast<int>(config->attrs[0].value.clusterDim.x);
+  return unless(config->gridDimX % config->attrs[0].value.clusterDim.x != 0, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
   if (current != function->context) return CUDA_ERROR_INVALID_HANDLE;
   if (config->gridDimX == 0 || config->gridDimY == 0 || config->gridDimZ == 0)

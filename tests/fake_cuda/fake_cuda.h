@@ -16,6 +16,7 @@ inline constexpr int kAmpere = 1;
 inline constexpr int kTuring = 2;
 
 inline constexpr int kStaticSharedBytes = 1024;  // of every kernel, unless State says otherwise
+inline constexpr int kClusterSms = 112;          // those that clusters can fill
 
 struct Launch {
   std::string cubin;

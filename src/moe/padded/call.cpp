@@ -72,7 +72,7 @@ ExpertNumbers Call::global_scales(const Tensor& gscale, int experts) const {
 
 void Call::check_values(std::string_view name, const Tensor& tensor, std::int64_t low, std::int64_t high,
                         const std::function<bool(int)>& is_read) const {
-  if (!debug_can_read(device, stream)) return;
+  if (!runtime::debug_can_read(device, stream)) return;
   const runtime::HostTensor host(tensor, stream);
   const Indices values = indices(host.tensor(), 0);
   for (int at = 0; at < element_count(tensor); ++at) {

@@ -30,7 +30,7 @@ Transfer live_rows(const Call& call, const Tensor& counts, const PaddedCodes& ou
 Indices planned(const Call& call, std::string_view name, const Tensor& list, int limit,
                 const Transfer& transfer, const Tensor& counts) {
   call.flat<int>(name, list, kInt32, transfer.moves);
-  if (debug_can_read(call.device, call.stream)) {
+  if (runtime::debug_can_read(call.device, call.stream)) {
     const runtime::HostTensor host(counts, call.stream);
     const int* live = runtime::data<int>(host.tensor());
     const int capacity = transfer.out.capacity;
@@ -106,7 +106,7 @@ void scatter_listed(const Call& call, const Tensor& a1, const Tensor& flat_tok, 
   call.flat<std::int64_t>("flat_tok", flat_tok, kInt64, routes);
   call.flat<std::int64_t>("dest_global", dest_global, kInt64, routes);
   call.check_values("dest_global", dest_global, 0, rows);
-  if (debug_can_read(call.device, call.stream)) {
+  if (runtime::debug_can_read(call.device, call.stream)) {
     const runtime::HostTensor host(dest_global, call.stream);
     const Indices targets = indices(host.tensor(), rows);
     call.check_values("flat_tok", flat_tok, 0, tokens - 1, [&](int at) { return targets[at] != kNoRow; });
