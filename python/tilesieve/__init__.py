@@ -8,18 +8,26 @@ from tilesieve._native import version as _version
 if TYPE_CHECKING:
     from tilesieve import compat, masks, nn
     from tilesieve.torch import (
+        add_rms_norm,
         attention,
+        gated_poly_norm,
+        grouped_poly_norm,
         joint_attention,
         merge_attentions,
         neighborhood_attention,
         neighborhood_scores,
         neighborhood_sum,
+        poly_norm,
+        rms_norm,
     )
 
 __all__ = [
     "__version__",
+    "add_rms_norm",
     "attention",
     "compat",
+    "gated_poly_norm",
+    "grouped_poly_norm",
     "joint_attention",
     "masks",
     "merge_attentions",
@@ -27,6 +35,8 @@ __all__ = [
     "neighborhood_scores",
     "neighborhood_sum",
     "nn",
+    "poly_norm",
+    "rms_norm",
 ]
 __version__ = _version()
 
