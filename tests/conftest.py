@@ -7,7 +7,7 @@ import torch
 from backends import GPU_BACKENDS, use
 from tilesieve._native import library
 
-pytest.register_assert_rewrite("attention.harness", "neighborhood.harness")
+pytest.register_assert_rewrite("attention.harness", "neighborhood.harness", "norm.harness")
 
 
 def pytest_addoption(parser):
