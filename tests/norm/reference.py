@@ -94,5 +94,6 @@ def check(results, exact, magnitudes):
         wrong = ~((result.double() - exact[name]).abs() <= rounding + noise * magnitudes[name])
         assert not wrong.any(), (
             f"{name} is wrong in {int(wrong.sum())} of {wrong.numel()} places. "
-            f"At {wrong.nonzero()[:4].tolist()} it has {result[wrong][:4].tolist()} for {exact[name][wrong][:4].tolist()}"
+            f"At {wrong.nonzero()[:4].tolist()} it has {result[wrong][:4].tolist()} "
+            f"for {exact[name][wrong][:4].tolist()}"
         )
