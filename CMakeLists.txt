@@ -27,6 +27,9 @@ target_include_directories(tilesieve_core PUBLIC include src kernels)
 target_include_directories(tilesieve_core SYSTEM PUBLIC
   "${TVM_FFI_DIR}/3rdparty/dlpack/include" "${CCCL_DIR}" "${CUDA_HEADERS_DIR}")
 target_link_libraries(tilesieve_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# Otherwise GCC vectorises the gradient of PolyNorm's clamp only with AVX-512's masks. No result changes.
+file(GLOB norm_kernel_sources src/norm/cpu/*.cpp)
+set_source_files_properties(${norm_kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 # The binding. Python imports tvm_ffi first, so its library is already loaded and needs no search path.
 add_library(tilesieve MODULE ${ffi_sources})
