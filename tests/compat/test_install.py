@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from importlib.machinery import EXTENSION_SUFFIXES
 
 import pytest
 
@@ -111,3 +112,80 @@ def test_an_imported_original_is_reported(original):
     message, version = run(original, script)
     assert message.endswith("already imported; call tilesieve.compat.install() before importing flashmask")
     assert version == "3.9"
+
+
+@pytest.fixture
+def motif(tmp_path):
+    """A folder that holds another activation package, and its extension."""
+    (tmp_path / "activation").mkdir()
+    (tmp_path / "activation/__init__.py").write_text("def poly_norm(): ...")
+    (tmp_path / f"_activation{EXTENSION_SUFFIXES[0]}").touch()
+    return tmp_path
+
+
+def test_activation_has_two_import_names_and_no_version(motif):
+    script = """
+        compat.install()
+        from activation.layers import PolyNorm
+        import _activation, activation, torch
+        compat.install()
+        print(activation is _activation is compat.activation, PolyNorm is activation.layers.PolyNorm)
+        print(activation.ops is torch.ops._activation, list(metadata.distributions(name="activation")))
+    """
+    assert run(motif, script) == ["True True", "True []"]
+
+
+def test_activation_is_found_where_there_is_no_original(tmp_path):
+    (tmp_path / "activation").mkdir()  # of data, say
+    script = """
+        compat.install()
+        print(*(util.find_spec(name).origin.split("/")[-3] for name in ("activation", "_activation")))
+    """
+    assert run(tmp_path, script) == ["compat compat"]
+
+
+def test_an_imported_activation_is_reported(motif):
+    script = """
+        import activation
+        try:
+            compat.install()
+        except ImportError as error:
+            print(error)
+    """
+    (message,) = run(motif, script)
+    assert message.endswith("before importing activation")
+
+
+@pytest.mark.parametrize("file", ["activation.py", "activation/__init__.py"])
+@pytest.mark.parametrize("first", ["import activation", ""])
+def test_a_programs_own_activation_module_is_left_alone(tmp_path, file, first):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("name = 'gelu'")
+    script = f"""
+        {first}
+        compat.install()
+        import activation, flashmask
+        print(activation.name, flashmask.__version__)
+    """
+    assert run(tmp_path, script) == ["gelu 4.0.0"]
+
+
+def test_whichever_activation_comes_second_is_refused(motif):
+    script = """
+        import torch
+        theirs = torch.library.Library("_activation", "DEF")
+        theirs.define("poly_norm() -> ()")
+        try:
+            import tilesieve.compat.activation
+        except ImportError as error:
+            print(error)
+        theirs._destroy()
+        import tilesieve.compat.activation
+        try:
+            import _activation
+        except ImportError as error:
+            print(error)
+    """
+    ours, theirs = run(motif, script)
+    assert ours == theirs
+    assert "both define torch.ops._activation" in ours

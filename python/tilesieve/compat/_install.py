@@ -17,7 +17,7 @@ from types import ModuleType
 @dataclass(frozen=True)
 class Package:
     name: str  # of the distribution
-    version: str  # the release whose interface the drop-in module follows
+    version: str | None  # the release whose interface the drop-in module follows, if that is known
     module: str
     import_names: tuple[str, ...]
 
@@ -28,12 +28,29 @@ PACKAGES = (
     Package(
         "paired_nvfp4_kernels", "0.14.0", "tilesieve.compat.paired_nvfp4_kernels", ("paired_nvfp4_kernels",)
     ),
+    Package("activation", None, "tilesieve.compat.activation", ("activation", "_activation")),
 )
 _DINAT = "transformers.models.dinat.modeling_dinat"
 
 
+def _is_namesake(name: str) -> bool:
+    """Many programs have an `activation` of their own, which must go on working beside the other drop-ins."""
+    if name not in ("activation", "_activation"):
+        return False
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None) if module else importlib.machinery.PathFinder.find_spec(name)
+    if spec is None or spec.origin is None:  # a bare folder counts only once it has been imported
+        return module is not None
+    if name == "_activation" and isinstance(spec.loader, importlib.machinery.ExtensionFileLoader):
+        return False
+    source = Path(spec.origin)
+    return not (source.name == "__init__.py" and source.is_file() and b"poly_norm" in source.read_bytes())
+
+
 def _drop_in_name(import_name: str) -> str | None:
     top, dot, rest = import_name.partition(".")
+    if _is_namesake(top):
+        return None
     return next((package.module + dot + rest for package in PACKAGES if top in package.import_names), None)
 
 
@@ -105,7 +122,7 @@ class _Finder(importlib.metadata.DistributionFinder):
     ) -> Iterator[importlib.metadata.Distribution]:
         wanted = context.name if context else None
         for package in PACKAGES:
-            if wanted is None or _normalised(wanted) == _normalised(package.name):
+            if package.version and (wanted is None or _normalised(wanted) == _normalised(package.name)):
                 yield _Distribution(package)
 
 
@@ -116,7 +133,7 @@ def install() -> None:
     """Makes `import flashmask` give `tilesieve.compat.flashmask`, and so on, in this process from now on.
 
     `importlib.util.find_spec` and `importlib.metadata` then report the packages as installed. An installed
-    original is shadowed. Calling this again is harmless.
+    original is shadowed, but an unrelated module named `activation` is not. Calling this again is harmless.
 
     It also replaces the attention step of Hugging Face's DiNAT, which gives NATTEN its axes in the wrong
     order. It does so when that model is imported, or at once if it has been.
@@ -127,7 +144,7 @@ def install() -> None:
     for package in PACKAGES:
         for name in package.import_names:
             module = sys.modules.get(name)
-            if module is not None and module.__name__ != package.module:
+            if module is not None and module.__name__ != package.module and not _is_namesake(name):
                 raise ImportError(
                     f"{module!r} is already imported; call tilesieve.compat.install() before importing {name}"
                 )
