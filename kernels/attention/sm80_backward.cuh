@@ -2,29 +2,9 @@
 // own queries, and those of the second keys, so no gradient but the bias's is summed across blocks.
 #pragma once
 
-#include "attention/sm80_logits.cuh"
+#include "attention/sm80_key_sums.cuh"
 
 namespace tilesieve {
-
-// The terms are fetched with each stream's queries.
-struct TermNotes : NoNotes {
-  RowTerms<1> terms;
-};
-
-// Turns logits into P, and dP into dS. terms_of(tile, row, notes) gives a pair's query's terms.
-template <class Config, class Chunk, class TermsOf>
-TS_DEVICE void differentiate_softmax(typename Chunk::Scores& p, typename Chunk::Scores& d_p,
-                                     const Chunk& chunk, float to_logit, TermsOf terms_of) {
-  constexpr bool kSoftcapped = Config::kScoreForm == ScoreForm::kSoftcapped;
-  chunk.hide(p, -kInfinity);
-  chunk.for_each([&](int tile, int row, int column, const auto& notes, bool) {
-    const RowTerms<1> terms = terms_of(tile, row, notes);
-    float& x = p[tile](row, column);
-    const float slope = kSoftcapped ? __saturatef(1 - x * x) : 1;
-    x = fast_exp2(x * to_logit - terms.lse2[0]);
-    d_p[tile](row, column) = x * ((d_p[tile](row, column) - terms.delta[0]) * slope);
-  });
-}
 
 // The terms of the query that this lane looks after. Lanes that share one split its channels.
 template <class Block>
@@ -131,21 +111,15 @@ TS_DEVICE void differentiate_queries(const SweepParams& params, const LogitSweep
   d_bias.send();
 }
 
-// One stream's tile, over all query heads of its KV head. Scores are transposed here, keys by queries.
+// One stream's tile, over all query heads of its KV head.
 template <class Config>
 TS_DEVICE void differentiate_keys(const SweepParams& params, const LogitSweeper<Config, TermNotes>& block,
                                   const typename Config::Walk& first_walk, int own_token) {
   using Block = LogitSweeper<Config, TermNotes>;
-  constexpr int kTiles = Block::kTiles;
-  constexpr int kKeySlice = Config::kShape.head_size / Config::kShape.slices;
-  constexpr int kValueSlice = Config::kShape.value_size / Config::kShape.slices;
+  using Sums = cuda::std::conditional_t<Config::kShape.paired, PairedKeySums<Config>, KeySums<Config>>;
 
   const bool extra = first_walk.owns_extra();
-  const auto& [k, v] = params.keys[extra];
-  block.template start_loading<Block::kOwnRows>(block.own(), k, v, block.head, own_token);
-
-  Accumulator<kKeySlice> d_k[kTiles] = {};
-  Accumulator<kValueSlice> d_v[kTiles] = {};
+  Sums sums(block, params.keys[extra], own_token);
   bool seen = false;
   const int first_head = block.head * params.heads_per_kv_head;
 #pragma unroll 1
@@ -160,34 +134,22 @@ TS_DEVICE void differentiate_keys(const SweepParams& params, const LogitSweeper<
       const auto& terms = params.scratch.terms<1>(params.scratch.index(block.batch, head, token));
       start_copy<sizeof(terms)>(shared_address(&rows.labels[lane_index()].notes.terms), &terms, token >= 0);
     };
-    const auto multiply = [&]<class Chunk>(const Chunk& chunk) {
-      typename Chunk::Scores p;
-      typename Chunk::Scores d_s;
-      multiply_rows(p, block.own().heads, chunk.heads);
-      multiply_rows(d_s, block.own().values, chunk.values);
-      logits.shape(p, chunk);
-      differentiate_softmax<Config>(p, d_s, chunk, params.scores.outer,
-                                    [](int, int, const auto& notes) { return notes.terms; });
-      add_weighted_rows(d_v, p, chunk.values, block.slice() * kValueSlice);
-      add_weighted_rows(d_k, d_s, chunk.heads, block.slice() * kKeySlice);
-    };
-    block.run(walk, fetch, [] {}, multiply);
+    block.run(walk, fetch, [] {}, [&](const auto& chunk) { sums.add(chunk, logits, params.scores.outer); });
   }
 
-#pragma unroll
-  for (auto& tile : d_k) tile.for_each([&](float& value, int, int) { value *= params.scale; });
   // A key that nobody sees may hold anything, but that has reached only its own row.
-  if (__any_sync(kAllLanes, own_token >= 0 && !seen)) {
+  const bool some_unseen = __any_sync(kAllLanes, own_token >= 0 && !seen);
+  sums.for_each([&](auto& tiles, bool is_d_k) {
+    const float scale = is_d_k ? params.scale : 1;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
+    for (int tile = 0; tile < Block::kTiles; ++tile) {
+      tiles[tile].for_each([&](float& value, int, int) { value *= scale; });
+      if (!some_unseen) continue;
       const int counts[] = {block.of_row(int{seen}, tile, 0), block.of_row(int{seen}, tile, 1)};
-      const auto clear_unseen = [&](float& value, int row, int) { value = counts[row] ? value : 0; };
-      d_k[tile].for_each(clear_unseen);
-      d_v[tile].for_each(clear_unseen);
+      tiles[tile].for_each([&](float& value, int row, int) { value = counts[row] ? value : 0; });
     }
-  }
-  block.store(d_k, params.d_keys[extra].k, own_token);
-  block.store(d_v, params.d_keys[extra].v, own_token);
+    block.store(tiles, is_d_k ? params.d_keys[extra].k : params.d_keys[extra].v, own_token);
+  });
 }
 
 template <class Config>

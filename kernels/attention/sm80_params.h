@@ -41,13 +41,15 @@ struct SweepShape {
   bool biased;
   // All that a block meets fits in one stage. It then works that out once, for several streams.
   bool one_stage = false;
+  bool paired = false;  // two warps share their own keys, one for dK and one for dV
 
   TS_PORTABLE constexpr Side own_side() const {
     return sweep == Sweep::kKeyGradient || sweep == Sweep::kToKeys ? Side::kKeys : Side::kQueries;
   }
   TS_PORTABLE constexpr int threads() const { return 32 * warps; }
   TS_PORTABLE constexpr int warp_rows() const { return 16 * warp_tiles; }
-  TS_PORTABLE constexpr int own_rows() const { return warps * warp_rows(); }
+  TS_PORTABLE constexpr int sharers() const { return paired ? 2 : 1; }
+  TS_PORTABLE constexpr int own_rows() const { return warps / sharers() * warp_rows(); }
   TS_PORTABLE constexpr int stages() const { return one_stage ? 1 : 2; }
 
   // A token has a head row, of Q or K, and a value row, of V or dO.
@@ -81,7 +83,8 @@ struct SweepShape {
     return other_columns() * element_bytes + label_bytes();
   }
   TS_PORTABLE constexpr int64_t shared_bytes(int stage_rows) const {
-    return own_bytes() + int64_t{stages()} * stage_rows * other_row_bytes();
+    const int handover_bytes = paired ? own_rows() * chunk * element_bytes : 0;  // they come last
+    return own_bytes() + int64_t{stages()} * stage_rows * other_row_bytes() + handover_bytes;
   }
 
 #ifndef __CUDACC__

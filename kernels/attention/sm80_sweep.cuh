@@ -114,7 +114,7 @@ class Sweeper {
     return dynamic_memory;
   }
 
-  // This warp's.
+  // This warp's. One of a pair has only the first matrix.
   TS_DEVICE Rows own() const {
     const uint32_t start = shared_address(memory()) + warp_ * (kShape.own_bytes() / kShape.warps);
     return {{start}, {start + kOwnRows * decltype(Rows::heads)::kRowBytes}};
@@ -123,7 +123,7 @@ class Sweeper {
   TS_DEVICE static int slice() { return kShape.slices > 1 ? blockIdx.y : 0; }
 
   // Each lane looks after one of its warp's own slots, and hands what it knows to those who have its scores.
-  TS_DEVICE int lane_slot() const { return warp_ * kOwnRows + lane_index() % kOwnRows; }
+  TS_DEVICE int lane_slot() const { return first_tile() * kWarpRows + lane_index() % kOwnRows; }
 
   template <class T>
   TS_DEVICE static T of_row(T lane_value, int tile, int row) {
@@ -190,6 +190,8 @@ class Sweeper {
  private:
   TS_DEVICE static int filled(int rows) { return ceil_div<uint32_t>(rows, Walk::kGrain) * Walk::kGrain; }
 
+  TS_DEVICE int first_tile() const { return warp_ / kShape.sharers() * kTiles; }
+
   TS_DEVICE static void await_stage() {
     await_copies();
     __syncthreads();
@@ -244,11 +246,11 @@ class Sweeper {
     rows = rows.from(lesser(run.begin, filled(stage.rows) - left));
 #pragma unroll 1
     for (; left >= kShape.chunk; left -= kShape.chunk, rows = rows.from(kShape.chunk))
-      multiply(Chunk<kShape.chunk>{rows, stage, warp_ * kTiles});
+      multiply(Chunk<kShape.chunk>{rows, stage, first_tile()});
     if constexpr (Walk::kGrain < kShape.chunk) {
 #pragma unroll 1
       for (; left > 0; left -= Walk::kGrain, rows = rows.from(Walk::kGrain))
-        multiply(Chunk<Walk::kGrain>{rows, stage, warp_ * kTiles});
+        multiply(Chunk<Walk::kGrain>{rows, stage, first_tile()});
     }
   }
 

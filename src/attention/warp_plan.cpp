@@ -25,7 +25,7 @@ int rows_that_fit(const SweepShape& shape, const runtime::Device& device) {
 void plan_tiles(Plan& plan, const Tokens& tokens, const runtime::Device& device) {
   const SweepShape& shape = plan.variant.shape;
   int rows = std::max(shape.chunk, shape.fetched_rows());
-  while (rows < kSweepMaskTile && 4 * rows <= rows_that_fit(shape, device)) rows *= 2;
+  while (!shape.paired && rows < kSweepMaskTile && 4 * rows <= rows_that_fit(shape, device)) rows *= 2;
   plan.walk.stage_rows = rows;
   plan.walk.tiles = ceil_div(tokens.own_length, kSweepMaskTile) * (kSweepMaskTile / shape.own_rows());
   plan.shared_bytes = shape.shared_bytes(rows);

@@ -41,7 +41,7 @@ int result_columns(Sweep sweep, int head_size, int value_size) {
 int sum_registers(const SweepShape& shape) {
   const bool two_kinds_of_score = shape.sweep == Sweep::kQueryGradient || shape.sweep == Sweep::kKeyGradient;
   const int results = result_columns(shape.sweep, shape.head_size, shape.value_size) / shape.slices;
-  return shape.warp_tiles * (results + (two_kinds_of_score ? 2 : 1) * shape.chunk) / 2;
+  return shape.warp_tiles * (results + (two_kinds_of_score ? 2 : 1) * shape.chunk) / 2 / shape.sharers();
 }
 
 // For addresses, operands and the walk.
@@ -62,6 +62,9 @@ std::vector<SweepShape> candidates(const Demand& demand) {
   const auto padded = [&](int size) { return std::max(ceil_div(size, 16 * slices), 1) * 16 * slices; };
   const bool long_runs =
       !demand.narrow && !demand.biased && element_bytes == 2 && demand.sweep < Sweep::kToSlots;
+  // Up to a size of 64, one warp has room for two tiles of both gradients.
+  const bool may_pair = demand.sweep == Sweep::kKeyGradient && demand.rank == 0 && slices == 1 &&
+                        demand.head_size > 64 && padded(demand.head_size) == padded(demand.value_size);
   std::vector<SweepShape> shapes;
   for (const auto [warps, warp_tiles, chunk] : std::initializer_list<std::array<int, 3>>{
            {4, 2, 64}, {4, 2, 32}, {4, 1, 64}, {4, 1, 32}, {4, 1, 16}, {2, 1, 16}, {1, 1, 16}}) {
@@ -76,6 +79,7 @@ std::vector<SweepShape> candidates(const Demand& demand) {
                         .chunk = chunk,
                         .resident = 1,
                         .biased = demand.biased};
+    shape.paired = may_pair && warp_tiles > 1 && chunk > 32;
     const int registers = sum_registers(shape) + other_registers(demand);
     if (((warp_tiles > 1 || chunk > 32) && !long_runs) || (registers > 255 && chunk > 16)) continue;
     // Only many blocks in flight hide the latency of a few short stages.
@@ -89,7 +93,7 @@ std::vector<SweepShape> candidates(const Demand& demand) {
 
 runtime::KernelSpec SweepVariant::spec() const {
   const auto& [sweep, element_bytes, piece_bytes, head_size, value_size, slices, warps, warp_tiles, chunk,
-               resident, biased, one_stage] = shape;
+               resident, biased, one_stage, paired] = shape;
   const SweepSpelling words = spell_sweep(sweep);
   const std::string walk = mask == MaskKind::kNeighborhood
                                ? concat("SpanWalk<", rank)
@@ -99,20 +103,22 @@ runtime::KernelSpec SweepVariant::spec() const {
   name += concat('.', spell(mask).label, rank > 0 ? concat(rank) : "",
                  biased ? ".bias" : spell(score_form).label);
   if (piece_bytes != 16) name += concat(".piece", piece_bytes);
-  return {.name = concat(name, ".t", shape.own_rows(), 'x', chunk, one_stage ? ".one_stage" : ""),
-          .source = concat(
-              "#include \"attention/sm80_", words.header, ".cuh\"\n",  //
-              "#include \"masks/dense.h\"\n",                          //
-              "#include \"masks/intervals.h\"\n",                      //
-              "using namespace tilesieve;\n",                          //
-              "struct Config {\n",                                     //
-              "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ", element_bytes,
-              ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices, ", ", warps, ", ",
-              warp_tiles, ", ", chunk, ", ", resident, ", ", biased, ", ", one_stage, "};\n",  //
-              "  using Element = ", spell(element).code, ";\n",                                //
-              "  using Walk = ", walk, ", kShape>;\n",                                         //
-              "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
-          .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
+  return {
+      .name = concat(name, ".t", shape.own_rows(), 'x', chunk, one_stage ? ".one_stage" : "",
+                     paired ? ".paired" : ""),
+      .source = concat("#include \"attention/sm80_", words.header, ".cuh\"\n",  //
+                       "#include \"masks/dense.h\"\n",                          //
+                       "#include \"masks/intervals.h\"\n",                      //
+                       "using namespace tilesieve;\n",                          //
+                       "struct Config {\n",                                     //
+                       "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ",
+                       element_bytes, ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices,
+                       ", ", warps, ", ", warp_tiles, ", ", chunk, ", ", resident, ", ", biased, ", ",
+                       one_stage, ", ", paired, "};\n",                   //
+                       "  using Element = ", spell(element).code, ";\n",  //
+                       "  using Walk = ", walk, ", kShape>;\n",           //
+                       "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
+      .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
 }
 
 SweepVariant variant_for(const Demand& demand, int max_shared_bytes) {
