@@ -1,4 +1,4 @@
-// Every instruction set against the fastest, which is the one that the Python tests hold to the reference.
+// What the Python tests cannot see of the CPU back end: they run only the fastest instruction set.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -7,6 +7,7 @@
 
 #include "norm/cpu.h"
 #include "norm/cpu/kernels.h"
+#include "norm/cpu/nearest_float16.h"
 #include "runtime/tensor.h"
 
 namespace tilesieve::norm::cpu {
@@ -103,6 +104,19 @@ TEST(NormCpu, EveryInstructionSetAgrees) {
         expect_agreement({Pass::kPolyForward, type, type, partnered, option});
         expect_agreement({Pass::kPolyBackward, type, type, partnered, option});
       }
+    }
+  }
+}
+
+TEST(NormCpu, NearestFloat16IsTheConversionThereAndBack) {
+  constexpr int64_t kTies = 1 << 12;  // every value that float16 holds or ties on is a multiple, in its bits
+  for (int64_t tie = 0; tie < int64_t{1} << 32; tie += kTies) {
+    for (const int64_t bits : {tie - 1, tie, tie + 1}) {
+      const auto value = std::bit_cast<float>(static_cast<uint32_t>(bits));
+      const auto found = static_cast<float>(NearestFloat16(value));
+      const auto expected = static_cast<float>(runtime::Float16(value));
+      ASSERT_TRUE(std::isnan(expected) ? std::isnan(found) : found == expected)
+          << value << " became " << found;
     }
   }
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "norm/cpu/blocked_row.h"
+#include "norm/cpu/nearest_float16.h"
 #include "norm/poly.h"
 #include "norm/rms.h"
 #include "runtime/halves.h"
@@ -65,7 +66,7 @@ class SimdKernels {
     if (op.pass == Pass::kRmsForward) {
       using Op = RmsForward<Real, kPartnered>;
       if constexpr (kPartnered && std::is_same_v<Real, float>) {
-        if (op.element == ElementType::kFloat16) return apply<Real, Op, Float16>;
+        if (op.element == ElementType::kFloat16) return apply<Real, Op, NearestFloat16>;
         if (op.element == ElementType::kBFloat16) return apply<Real, Op, BFloat16>;
       }
       return apply<Real, Op>;
