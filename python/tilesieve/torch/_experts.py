@@ -1,15 +1,13 @@
 """The layer of sparse experts as a PyTorch operator. The C++ library checks the arguments."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tilesieve.torch._library import library_for
+from tilesieve.torch._operator import Derivative, Operator, Pass
 from tilesieve.torch._workspace import WORKSPACES, Workspace
-
-_operators = torch.library.Library("tilesieve", "FRAGMENT")
 
 # The library's functions take these in this order.
 _LAYER = (
@@ -20,22 +18,12 @@ _LAYER = (
     "Tensor x, Tensor ids, Tensor weights"
 )
 
-_operators.define(f"sparse_experts({_LAYER}, int? workspace) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-# torch.compile traces the backward pass in advance, so the refusal must wait inside an operator.
-_operators.define("sparse_experts_backward(Tensor d_out, SymInt top_k) -> (Tensor, Tensor)")
-_forward_operator = torch.ops.tilesieve.sparse_experts.default
-_backward_operator = torch.ops.tilesieve.sparse_experts_backward.default
-
 
 def sparse_experts(layer: tuple[Any, ...], workspace: Workspace | None) -> Tensor:
-    if torch.compiler.is_compiling():
-        # Compiled code may run in a CUDA graph's memory pool, where only its results may outlive it.
-        out: Tensor = _forward_operator(*layer, None)
-        return out
-    call: Callable[..., Tensor] = (
-        _forward_with_autograd if torch.is_grad_enabled() else _forward_below_autograd
-    )
-    return call(*layer, None if workspace is None else id(workspace))
+    call = _EXPERTS.shortcut(*layer[:6], *layer[8:13], *layer[-3:]) or _EXPERTS.dispatch
+    # Compiled code may run in a CUDA graph's memory pool, where only its results may outlive it.
+    out: Tensor = call(*layer, None if torch.compiler.is_compiling() or workspace is None else id(workspace))
+    return out
 
 
 def _forward(*arguments: Any) -> Tensor:
@@ -69,34 +57,22 @@ def _fake_backward(d_out: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return d_out.new_empty(d_out.shape), d_out.new_empty(d_out.shape[0], top_k)
 
 
-def _forward_below_autograd(*arguments: Any) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        out: Tensor = _forward_operator(*arguments)
-    return out
+def _save(ctx: Any, inputs: tuple[Any, ...], _out: Tensor) -> None:
+    ctx.top_k = inputs[-2].shape[-1]
 
 
-class _Experts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        out = _forward_below_autograd(*arguments)
-        ctx.top_k = arguments[-2].shape[-1]
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_x, d_weights = _backward_operator(d_out.detach(), ctx.top_k)
-        return *[None] * (len(ctx.needs_input_grad) - 4), d_x, None, d_weights, None
-
-    @staticmethod
-    def jvp(_ctx: Any, *_: object) -> NoReturn:
-        _refuse_gradient()
+def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    d_x, d_weights = _BACKWARD.dispatch(d_out.detach(), ctx.top_k)
+    return *[None] * (len(ctx.needs_input_grad) - 4), d_x, None, d_weights, None
 
 
-_forward_with_autograd: Callable[..., Tensor] = _Experts.apply
-
-_operators.impl("sparse_experts", _forward, "CompositeExplicitAutograd")
-_operators.impl("sparse_experts", _forward_with_autograd, "Autograd")
-torch.library.register_fake(_forward_operator, _fake_forward, lib=_operators)
-
-_operators.impl("sparse_experts_backward", _refuse_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(_backward_operator, _fake_backward, lib=_operators)
+_EXPERTS = Operator(
+    "sparse_experts",
+    Pass(f"({_LAYER}, int? workspace) -> Tensor", _forward, _fake_forward),
+    Derivative(_save, _differentiate, jvp=_refuse_gradient),
+)
+# torch.compile traces the backward pass in advance, so the refusal must wait inside an operator.
+_BACKWARD = Operator(
+    "sparse_experts_backward",
+    Pass("(Tensor d_out, SymInt top_k) -> (Tensor, Tensor)", _refuse_gradient, _fake_backward),
+)

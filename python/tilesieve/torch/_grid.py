@@ -32,6 +32,8 @@ def require_grid(name: str, x: Tensor, grid: tuple[int, ...]) -> None:
 
 
 def per_axis(name: str, value: Any, axes: int, kind: type[T]) -> list[T]:
+    if type(value) is kind:  # the checks below are slow
+        return [value] * axes
     values = list(value) if isinstance(value, Sequence) else [value] * axes
     if not all(isinstance(each, (int, Integral)) for each in values):
         raise TypeError(f"{name} is {value}, but must be of type {kind.__name__}, or a sequence of them")

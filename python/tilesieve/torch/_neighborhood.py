@@ -19,7 +19,8 @@ from tilesieve.torch._grid import (
 )
 from tilesieve.torch._library import library_for
 from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
-from tilesieve.torch._passes import Pass, register, run_backward
+from tilesieve.torch._operator import Pass
+from tilesieve.torch._passes import register, run_backward
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

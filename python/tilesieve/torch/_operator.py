@@ -33,6 +33,7 @@ class Pass(NamedTuple):
 class Derivative(NamedTuple):
     save: Call  # (ctx, inputs, results)
     backward: Call  # (ctx, *the results' gradients) -> the inputs' gradients
+    jvp: Call | None = None  # by default, forward mode is refused
 
 
 class Operator:
@@ -69,8 +70,10 @@ class Operator:
         learns = False
         for x in tensors:
             if x is not None:
-                # Some derivatives, such as sgn's, are "zero tensors", which have no memory.
-                if (type(x) is not Tensor and type(x) is not Parameter) or x.is_meta or x._is_zerotensor():
+                if type(x) is not Tensor and type(x) is not Parameter:
+                    return None
+                # Their memory does not hold their values. Some derivatives, such as sgn's, are zero tensors.
+                if x.is_meta or x._is_zerotensor() or x.is_neg():
                     return None
                 learns = learns or x.requires_grad
         return self._record_and_run if learns and is_grad_enabled() else self._run
@@ -92,10 +95,10 @@ def _function(name: str, run: Call, derivative: Derivative) -> Any:
         save(ctx, inputs, results)
         return results
 
-    def jvp(*_: object) -> NoReturn:
-        raise NotImplementedError(f"tilesieve.{name} has no forward-mode derivative")
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(f"tilesieve.{name} has no forward-mode derivative (jvp)")
 
-    methods = {"forward": forward, "backward": derivative.backward, "jvp": jvp}
+    methods = {"forward": forward, "backward": derivative.backward, "jvp": derivative.jvp or refuse}
     return type(
         name.title().replace("_", ""),  # a result's grad_fn is named after it
         (torch.autograd.Function,),

@@ -7,77 +7,42 @@ and the same inputs, and returns the gradients of the leading ones.
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_operators = torch.library.Library("tilesieve", "FRAGMENT")
-
-
-class Pass(NamedTuple):
-    schema: str
-    run: Callable[..., Any]
-    fake: Callable[..., Any]
+from tilesieve.torch._operator import Derivative, Operator, Pass
 
 
 def register(
     name: str, forward: Pass, backward: Pass, tensor_inputs: int
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     """Defines the operators `name` and `name`_backward, and returns a function that calls the first."""
-    forward_operator = _define(name, forward)
-    backward_operator = _define(f"{name}_backward", backward)
 
-    # torch.library.register_autograd would do for these two, at several times the host time.
-    class Attention(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                results = forward_operator(*inputs)
-            ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*results, *inputs[:tensor_inputs])
-            ctx.options = inputs[tensor_inputs:]
-            return results
+    def save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results, *inputs[:tensor_inputs])
+        ctx.options = inputs[tensor_inputs:]
 
-        @staticmethod
-        def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-            out, lse, *tensors = ctx.saved_tensors
-            if d_out is None:
-                d_out = out.new_zeros(()).expand_as(out)
-            wanted = ctx.needs_input_grad
-            gradients = differentiate(out, lse, d_out, d_lse, wanted[3], *tensors, *ctx.options)
-            return *gradients, *[None] * (len(wanted) - len(gradients))
+    def differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        if d_out is None:
+            d_out = out.new_zeros(()).expand_as(out)
+        wanted = ctx.needs_input_grad
+        run = backward_operator.shortcut(out, lse, d_out, d_lse, *tensors) or backward_operator.dispatch
+        gradients = run(out, lse, d_out, d_lse, wanted[3], *tensors, *ctx.options)
+        return *gradients, *[None] * (len(wanted) - len(gradients))
 
-    class Gradients(torch.autograd.Function):
-        @staticmethod
-        def forward(_ctx: Any, *arguments: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return backward_operator(*arguments)
-
-        @staticmethod
-        def backward(_ctx: Any, *_: object) -> NoReturn:
-            raise NotImplementedError(f"tilesieve.{name} has no second derivative")
-
-    attend: Callable[..., Any] = Attention.apply
-    differentiate: Callable[..., Any] = Gradients.apply
-    _operators.impl(name, attend, "Autograd")
-    _operators.impl(f"{name}_backward", differentiate, "Autograd")
+    forward_operator = Operator(name, forward, Derivative(save, differentiate))
+    backward_operator = Operator(f"{name}_backward", backward)
 
     def call(*inputs: Any) -> tuple[Tensor, Tensor]:
-        # The operator would only call back into its autograd kernel, so an eager call starts there.
-        results: tuple[Tensor, Tensor] = (
-            forward_operator(*inputs) if torch.compiler.is_compiling() else attend(*inputs)
-        )
+        run = forward_operator.shortcut(*inputs[:tensor_inputs]) or forward_operator.dispatch
+        results: tuple[Tensor, Tensor] = run(*inputs)
         return results
 
     return call
-
-
-def _define(name: str, implementation: Pass) -> Any:
-    _operators.define(name + implementation.schema, tags=torch.Tag.pt2_compliant_tag)
-    _operators.impl(name, implementation.run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilesieve::{name}", implementation.fake, lib=_operators)
-    return getattr(torch.ops.tilesieve, name).default
 
 
 def run_backward(workspace_bytes: Callable[..., int], backward: Callable[..., None], *arguments: Any) -> None:

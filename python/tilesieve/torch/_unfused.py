@@ -5,7 +5,6 @@ input is the same operator with the incoming gradient in the result's place. So 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,16 +23,7 @@ from tilesieve.torch._grid import (
 )
 from tilesieve.torch._library import library_for
 from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
-
-_operators = torch.library.Library("tilesieve", "FRAGMENT")
-
-# `fill` goes to the slots past a causal window's end, and `heads_first` is the result's order in memory.
-_operators.define(
-    "window_product(Tensor? queries, Tensor? keys, Tensor? slots, bool heads_first, float fill, "
-    f"{WINDOWS_SCHEMA}) -> Tensor",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-_operator = torch.ops.tilesieve.window_product.default
+from tilesieve.torch._operator import Derivative, Operator, Pass
 
 
 def neighborhood_scores(
@@ -153,34 +143,30 @@ def _product(queries: Any, keys: Any, slots: Any, heads_first: bool, fill: float
     return result
 
 
-class _WindowProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            result: Tensor = _operator(*inputs)
-        ctx.save_for_backward(*inputs[:3])
-        ctx.windows = inputs[5:]
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
-        operands = [d_result if x is None else x for x in ctx.saved_tensors]
-
-        def gradient(index: int) -> Tensor:
-            others = (None if each == index else x for each, x in enumerate(operands))
-            return _with_autograd(*others, _is_heads_first(operands[index]), 0.0, *ctx.windows)
-
-        return tuple(gradient(index) if wanted else None for index, wanted in enumerate(ctx.needs_input_grad))
+def _save(ctx: Any, inputs: tuple[Any, ...], _result: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.windows = inputs[5:]
 
 
-_with_autograd: Callable[..., Tensor] = _WindowProduct.apply
+def _differentiate(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+    operands = [d_result if x is None else x for x in ctx.saved_tensors]
+
+    def gradient(index: int) -> Tensor:
+        others = (None if each == index else x for each, x in enumerate(operands))
+        return _call(*others, _is_heads_first(operands[index]), 0.0, *ctx.windows)
+
+    return tuple(gradient(index) if wanted else None for index, wanted in enumerate(ctx.needs_input_grad))
 
 
 def _call(*inputs: Any) -> Tensor:
-    result: Tensor = _operator(*inputs) if torch.compiler.is_compiling() else _with_autograd(*inputs)
+    result: Tensor = (_PRODUCT.shortcut(*inputs[:3]) or _PRODUCT.dispatch)(*inputs)
     return result
 
 
-_operators.impl("window_product", _product, "CompositeExplicitAutograd")
-_operators.impl("window_product", _with_autograd, "Autograd")
-torch.library.register_fake(_operator, _empty_result, lib=_operators)
+# `fill` goes to the slots past a causal window's end, and `heads_first` is the result's order in memory.
+_INPUTS = f"Tensor? queries, Tensor? keys, Tensor? slots, bool heads_first, float fill, {WINDOWS_SCHEMA}"
+_PRODUCT = Operator(
+    "window_product",
+    Pass(f"({_INPUTS}) -> Tensor", _product, _empty_result),
+    Derivative(_save, _differentiate),
+)
