@@ -22,13 +22,9 @@ DTYPES = [
 
 # The widest row of each shape of team on an H100: lanes of a warp up to 1280, then warps of a block, then
 # blocks of a cluster. Wider rows are streamed.
-TEAM_WIDTHS = 32, 64, 128, 256, 512, 1024, 1280, 16384, 131072, 262144
-LANES, WARPS, CLUSTER, STREAMED = (
-    200,
-    2600,
-    20000,
-    524296,
-)  # a width of each kind, that does not fill its team
+TEAM_WIDTHS = 32, 64, 128, 256, 512, 768, 1024, 1280, 16384, 131072, 262144
+# A width of each kind, that does not fill its team.
+LANES, WARPS, CLUSTER, STREAMED = 200, 2600, 20000, 524296
 
 INPUTS = "x", "residual", "mul", "weight", "bias", "scores", "offsets", "ids", "expert_map", "d_out", "d_sum"
 ROW_INPUTS = "x", "residual", "mul", "d_out", "d_sum"

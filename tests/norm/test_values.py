@@ -32,7 +32,7 @@ def a_few_rows(width):
     "widths",
     [
         (8, 32),
-        *((narrower + 8, widest) for narrower, widest in itertools.pairwise(TEAM_WIDTHS[:7])),
+        *((narrower + 8, widest) for narrower, widest in itertools.pairwise(TEAM_WIDTHS[:8])),
         (1288, 3584, 4096, 13824, 16384),
         (16392, 65536),
         (262144,),

@@ -1,5 +1,7 @@
 """The norms as layers."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -22,6 +24,10 @@ class _RMSLayer(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if (
+            not isinstance(size, (int, Integral)) or eps is None
+        ):  # torch.nn.RMSNorm takes a shape, and eps=None
+            raise TypeError(f"size and eps are {size} and {eps}, but must be an integer and a number")
         if size < 1:
             raise ValueError(f"size is {size}, but must be at least 1")
         self.size, self.eps, self.elementwise_affine = size, eps, elementwise_affine

@@ -25,7 +25,7 @@ def _readable(x: Tensor) -> Tensor:
 
 
 def _new_like(x: Tensor) -> Tensor:
-    # Naming the format takes time.
+    """A contiguous tensor. x.new_empty(x.shape) takes twice as long, and even naming the format shows."""
     return empty_like(x) if x.is_contiguous() else empty_like(x, memory_format=torch.contiguous_format)
 
 
@@ -61,7 +61,7 @@ def _rms_gradients(
     if weight is not None:
         weight = weight.contiguous()
         if weight_gradient:
-            d_weight = empty_like(weight)
+            d_weight = _new_like(weight)
             workspace = x.new_empty(native.rms_norm_backward_workspace(x), dtype=torch.uint8)
     d_sum = None if d_sum is None else _readable(d_sum)
     native.rms_norm_backward(_readable(x), weight, eps, _readable(d_out), d_sum, d_x, d_weight, workspace)

@@ -6,13 +6,12 @@ register_sharding is not used: it is experimental, and gathers an axis that is s
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 
-def on_shards(
-    norm: Callable[..., Any], rows: dict[str, Any], parameters: dict[str, Any], eps: float
-) -> list[Tensor]:
+def on_shards(norm: Callable[..., Any], rows: dict[str, Any], parameters: dict[str, Any], eps: float) -> Any:
     """The results of norm(*rows, *parameters, eps), placed like the rows."""
     _check(rows, parameters)
     x = rows["x"]
@@ -23,20 +22,42 @@ def on_shards(
     whole = [Replicate() for _ in placements]
     summed = [Replicate() if each.is_replicate() else Partial() for each in placements]
 
-    results = norm(
-        *[_placed(each, placements).to_local() for each in rows.values()],
-        *[
-            None if each is None else _placed(each, whole).to_local(grad_placements=summed)
-            for each in parameters.values()
-        ],
-        eps,
-    )
-    # Uneven shards do not tell the whole tensor's shape.
-    shape, stride = x.shape, _contiguous_strides(x.shape)
-    return [
-        DTensor.from_local(each, x.device_mesh, placements, shape=shape, stride=stride)
-        for each in (results if isinstance(results, tuple) else (results,))
-    ]
+    inputs = [_placed(each, placements) for each in rows.values()]
+    learned = [_placed(each, whole) for each in parameters.values() if each is not None]
+    shards = [each.to_local() for each in inputs]
+    results = norm(*shards, *[each.to_local(grad_placements=summed) for each in learned], eps=eps)
+
+    def joined(shard: Tensor) -> DTensor:
+        # Uneven shards do not tell the whole tensor's shape.
+        stride = _contiguous_strides(x.shape)
+        return DTensor.from_local(shard, x.device_mesh, placements, shape=x.shape, stride=stride)
+
+    if isinstance(results, Tensor):
+        return joined(_guarded(results, *inputs, *learned))
+    if not torch.compiler.is_compiling() and shards[1].requires_grad and rows["residual"].is_leaf:
+        # Two DTensors around the add's one gradient would look unshared, and two leaves would both keep it.
+        shards[1].register_hook(torch.clone)
+    total = joined(results[1])
+    return joined(_guarded(results[0], total, *learned)), total
+
+
+class _Guard(torch.autograd.Function):
+    """Has autograd notice a DTensor that changes before the backward pass. Its shard would not show that."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, needed: tuple[DTensor, ...]) -> Tensor:
+        ctx.save_for_backward(*needed)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors
+        return d_out, None
+
+
+def _guarded(out: Tensor, *needed: DTensor) -> Tensor:
+    guard: Callable[..., Tensor] = _Guard.apply
+    return guard(out, needed) if out.requires_grad and not torch.compiler.is_compiling() else out
 
 
 def _check(rows: dict[str, Any], parameters: dict[str, Any]) -> None:

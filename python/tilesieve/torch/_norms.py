@@ -4,13 +4,16 @@ Each function brings its operands to dtypes that the library takes, and calls an
 """
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tilesieve.torch._norm_operators import ADD_RMS, POLY, RMS
 from tilesieve.torch._operands import require_tensor, wide_dtype
+
+T = TypeVar("T")
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
@@ -23,7 +26,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tens
     call = RMS.shortcut(x, weight)
     if call is None or x is None:
         if _are_distributed({"x": x}, weight=weight):
-            return _on_shards(rms_norm, {"x": x}, {"weight": weight}, eps)[0]
+            return _on_shards(rms_norm, {"x": x}, {"weight": weight}, eps)
         call = RMS.dispatch
     if weight is not None and weight.dtype is not x.dtype:
         weight = _widened(x, weight)
@@ -39,8 +42,7 @@ def add_rms_norm(
     if call is None or x is None or residual is None:
         rows = {"x": x, "residual": residual}
         if _are_distributed(rows, weight=weight):
-            out, total = _on_shards(add_rms_norm, rows, {"weight": weight}, eps)
-            return out, total
+            return _on_shards(add_rms_norm, rows, {"weight": weight}, eps)
         call = ADD_RMS.dispatch
     if residual.dtype is not x.dtype:
         x, residual = _promoted(x, residual)
@@ -62,7 +64,7 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-6) -> Ten
     if call is None or x is None or weight is None or bias is None:
         rows, parameters = {"x": x}, {"weight": weight, "bias": bias}
         if _are_distributed({**rows, **parameters}):
-            return _on_shards(poly_norm, rows, parameters, eps)[0]
+            return _on_shards(poly_norm, rows, parameters, eps)
         call = POLY.dispatch
     weight, bias = _both_beside(x, weight, bias)
     out: Tensor = call(x, None, weight, bias, None, None, None, None, 0, eps, None)
@@ -75,7 +77,7 @@ def gated_poly_norm(x: Tensor, mul: Tensor, weight: Tensor, bias: Tensor, eps: f
     if call is None or x is None or mul is None or weight is None or bias is None:
         rows, parameters = {"x": x, "mul": mul}, {"weight": weight, "bias": bias}
         if _are_distributed({**rows, **parameters}):
-            return _on_shards(gated_poly_norm, rows, parameters, eps)[0]
+            return _on_shards(gated_poly_norm, rows, parameters, eps)
         call = POLY.dispatch
     if mul.dtype is not x.dtype:
         x, mul = _promoted(x, mul)
@@ -160,7 +162,8 @@ def _are_distributed(required: dict[str, Tensor], **optional: Tensor | None) -> 
     return module is not None and any(isinstance(x, module.DTensor) for x in tensors.values())
 
 
-def _on_shards(*arguments: Any) -> list[Tensor]:
+def _on_shards(norm: Callable[..., T], rows: dict[str, Any], parameters: dict[str, Any], eps: float) -> T:
     from tilesieve.torch._norm_shards import on_shards
 
-    return on_shards(*arguments)
+    results: T = on_shards(norm, rows, parameters, eps)
+    return results
