@@ -65,7 +65,7 @@ def test_masks_that_share_a_predicate_are_compiled_once():
 
 def test_a_worker_that_fails_does_not_stop_the_run(capsys):
     compile_ahead([small("causal", "flex")], flex=True)  # FlexAttention has no backward pass on the CPU
-    assert "flex did not compile ahead for test" in capsys.readouterr().err
+    assert "flex in test did not compile ahead" in capsys.readouterr().err
 
 
 def test_the_kernels_that_are_compiled_ahead_exist():

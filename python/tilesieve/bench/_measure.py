@@ -2,11 +2,13 @@
 
 import textwrap
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from tilesieve.bench._results import Memory
+from tilesieve.bench._timing import time_in_turn
 
 
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:
@@ -29,6 +31,15 @@ def peak_memory(compute: Callable[[], Iterable[Tensor]], inputs: Iterable[Tensor
         peak=added + sum(tensor.nbytes for tensor in inputs),
         scratch=added - sum(tensor.nbytes for tensor in results),
     )
+
+
+@cache
+def copy_bandwidth(size: int) -> float:
+    """Return the bytes read plus the bytes written in a second, when the GPU copies `size` of them."""
+    source, target = torch.randint(256, (2, size), dtype=torch.uint8, device="cuda")
+    copy = partial(target.copy_, source)
+    copy()
+    return 2 * size / time_in_turn({"copy": copy}, "cuda", milliseconds_each=40)["copy"]["median"] * 1e3
 
 
 def failure_text(error: Exception) -> str:

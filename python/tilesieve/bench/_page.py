@@ -6,10 +6,11 @@ from tilesieve.bench._attention import report as attention
 from tilesieve.bench._chart import draw
 from tilesieve.bench._moe import report as moe
 from tilesieve.bench._neighborhood import report as neighborhood
+from tilesieve.bench._norm import report as norm
 from tilesieve.bench._results import RESULTS_FOLDER, Results, load_complete
 
 _DOCS_FOLDER = Path("docs")
-FAMILIES = {"attention": attention, "moe": moe, "neighborhood": neighborhood}
+FAMILIES = {"attention": attention, "moe": moe, "neighborhood": neighborhood, "norm": norm}
 
 _INTRODUCTION = """\
 <!-- Written by `tilesieve bench report` from benchmarks/results/. Do not edit. -->
@@ -33,13 +34,7 @@ _COMMANDS = """\
 ## Running the benchmark
 
 ```sh
-tilesieve bench attention                      # beside the peers that need no compiling
-tilesieve bench attention --peers all          # beside FlexAttention too
-tilesieve bench attention --cases 'causal*-8k' full-32k --peers cudnn
-tilesieve bench moe                            # beside every peer
-tilesieve bench moe --cases 'kimi*' '*-8192' --peers bf16
-tilesieve bench neighborhood                   # beside every peer, and NATTEN's recorded times
-tilesieve bench neighborhood --cases 'hunyuan*' 'card*'
+{}
 tilesieve bench report                         # rewrite this page and its charts
 ```
 
@@ -73,11 +68,15 @@ def render(results_folder: Path) -> dict[str, str]:
     """Return the text of the page and of each chart, by file name."""
     paragraphs = [_INTRODUCTION]
     files: dict[str, str] = {}
-    for stem, results in load_complete(results_folder).items():
+    runs = load_complete(results_folder)
+    for stem, results in runs.items():
         section, charts = _section(stem, results)
         paragraphs += section
         files |= charts
-    paragraphs += [_METHOD, *(report.METHOD for report in FAMILIES.values()), _COMMANDS]
+    measured = {results["family"] for results in runs.values()}
+    reports = [report for family, report in FAMILIES.items() if family in measured]
+    commands = _COMMANDS.format("\n".join(report.COMMANDS for report in reports))
+    paragraphs += [_METHOD, *(report.METHOD for report in reports), commands]
     return {"performance.md": "\n\n".join(paragraphs) + "\n", **files}
 
 

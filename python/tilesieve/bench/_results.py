@@ -39,6 +39,7 @@ class _Extras(TypedDict, total=False):
 
     memory: Memory | None
     yardstick: Yardstick | None
+    bytes: dict[str, int]  # by phase: those that no kernel could avoid moving
     copy_bandwidth: float  # bytes read plus bytes written in a second
 
 

@@ -20,6 +20,9 @@ _LABELS = {
     "bf16": "PyTorch bf16",
     "fp8": "PyTorch FP8",
     "fp32": "PyTorch fp32",
+    "eager": "PyTorch eager",
+    "compiled": "torch.compile",
+    "rms_norm": "F.rms_norm",
 }
 MIB = 2**20
 
@@ -52,6 +55,13 @@ def is_loss(ratio: float) -> bool:
 def ratio_text(ratio: float) -> str:
     """Spell out a loss, so that nobody can miss it."""
     return f"{ratio:.2f}x (slower)" if is_loss(ratio) else f"{ratio:.2f}x"
+
+
+def verdict(figure: float, floor: float | None, goal: float | None) -> str:
+    """Return what follows a figure, which should be rounded as it is printed."""
+    if floor is not None and figure < floor:
+        return " (misses the floor)"
+    return " (reaches the goal)" if goal is not None and figure >= goal else ""
 
 
 def time_text(row: Row, contender: str, phase: str) -> str:

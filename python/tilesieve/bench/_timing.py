@@ -54,6 +54,14 @@ def _summarise(milliseconds: list[float]) -> Timing:
     return Timing(median=median, lower_quartile=lower, upper_quartile=upper, calls=len(milliseconds))
 
 
+def per_call(timing: Timing, calls: int) -> Timing:
+    """Share the time of a sample among the calls in it."""
+    share = timing.copy()
+    for key in ("median", "lower_quartile", "upper_quartile"):
+        share[key] = round(timing[key] / calls, 6)
+    return share
+
+
 def time_in_turn(
     calls: Mapping[Key, Call], device: str, *, flush: bool = True, milliseconds_each: int = 150
 ) -> dict[Key, Timing]:

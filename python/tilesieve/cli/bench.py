@@ -44,6 +44,14 @@ def add_parser(subparsers: Any) -> None:
         peers="cudnn, flash and sdpa",
         default_peers="all",
     )
+    _add_family(
+        commands,
+        "norm",
+        "RMSNorm and PolyNorm, with their fused and grouped forms, against a copy's bandwidth",
+        cases="rms-32768x4096 or '*-1x4096'",
+        peers="eager and compiled",
+        default_peers="all but compiled, which is torch.compile",
+    )
     report = commands.add_parser("report", help=f"write docs/performance.md from {RESULTS_FOLDER}")
     report.set_defaults(command=_report)
 

@@ -113,7 +113,7 @@ def test_only_the_warp_cases_are_held_to_the_warp_level_kernels(monkeypatch):
 
 
 def test_compiling_ahead_runs_each_case_and_survives_a_failure(capsys, monkeypatch):
-    monkeypatch.setattr(ahead.os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
     ahead.compile_ahead([JOINT, replace(SMALL, name="too wide", window=(40, 3)), WARP, CARD])
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("too wide did not compile ahead: ValueError")

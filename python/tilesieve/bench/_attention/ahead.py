@@ -1,16 +1,13 @@
 """Compiles in parallel, into the disk caches, what a run would otherwise wait for one at a time."""
 
-import os
-import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import torch
 
 from tilesieve.bench._attention.cases import Case, Inputs
 from tilesieve.bench._attention.contenders import PEERS
 from tilesieve.bench._machine import compile_kernels
+from tilesieve.bench._workers import compiling_ahead
 
 
 def kernel_patterns(case: Case) -> list[str]:
@@ -44,11 +41,6 @@ def _run_flex_once(case: Case) -> None:
 
 def compile_ahead(cases: Sequence[Case], *, flex: bool) -> None:
     """Returns once every worker has exited, so that none can disturb the timing."""
-    cores = len(os.sched_getaffinity(0))
-    with ProcessPoolExecutor(cores, get_context("spawn")) as processes:
-        graphs = distinct_flex_graphs(cases) if flex else []
-        jobs = {case.name: processes.submit(_run_flex_once, case) for case in graphs}
+    graphs = distinct_flex_graphs(cases) if flex else []
+    with compiling_ahead(_run_flex_once, {f"flex in {case.name}": case for case in graphs}):
         compile_kernels({name for case in cases if case.device == "cuda" for name in kernel_patterns(case)})
-    for name, job in jobs.items():
-        if error := job.exception():  # the run compiles it again, and records a second failure
-            print(f"flex did not compile ahead for {name}: {error!r:.200}", file=sys.stderr)

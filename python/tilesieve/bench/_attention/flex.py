@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from tilesieve.bench._attention.patterns import Pattern, Predicate
+from tilesieve.bench._compiler import compile_static
 
 _STRIP_ROWS = 1024  # a multiple of FlexAttention's block
 _BLOCK_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
@@ -39,20 +40,7 @@ def block_mask(pattern: Pattern, device: torch.device) -> BlockMask:
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    # Importing the compiler takes seconds, which a run without FlexAttention need not pay.
-    from torch._functorch import config as autograd_config
-    from torch._inductor import config as inductor_config
-
-    # Every mask and shape is a recompilation. Past the limit, `fullgraph` makes dynamo raise
-    # where it would otherwise run the unfused code in silence.
-    torch.compiler.config.recompile_limit = 64
-    # A backward pass that overwrites what the forward pass saved cannot be repeated.
-    autograd_config.donated_buffer = False
-    # Inductor's own pool of processes would be starting up while we time.
-    inductor_config.compile_threads = 1
-    # A process that compiles ahead shares the GPU, so the block sizes that it picks are noise.
-    inductor_config.autotune_local_cache = False
-    return torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    return compile_static(flex_attention)
 
 
 def compiled_flex_attention(pattern: Pattern, device: torch.device) -> Callable[..., Tensor]:

@@ -61,6 +61,10 @@ The check recomputes the output, LSE, dQ, dK and dV in float64 for 258 tokens sp
 head. dK and dV start from Tilesieve's LSE and output, and dQ from its output. A row's error is
 relative to its length, or to the average row's if that is greater; the worst row may err by 2e-2 in
 bf16 and 1e-4 in fp32."""
+COMMANDS = """\
+tilesieve bench attention                      # beside the peers that need no compiling
+tilesieve bench attention --peers all          # beside FlexAttention too
+tilesieve bench attention --cases 'causal*-8k' full-32k --peers cudnn"""
 
 _PHASES = ("forward", "backward")
 _GROUPS = {

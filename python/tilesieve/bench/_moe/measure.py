@@ -1,18 +1,19 @@
 """Check and time one case."""
 
 from collections.abc import Callable, Collection
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from tilesieve.bench._measure import failure_text
+from tilesieve.bench._measure import copy_bandwidth, failure_text
 from tilesieve.bench._moe.cases import Case
 from tilesieve.bench._moe.check import Reference
 from tilesieve.bench._moe.ours import memory, ours
 from tilesieve.bench._moe.peers import dense, fp8
-from tilesieve.bench._moe.replay import Contender, Replay, Trial
+from tilesieve.bench._moe.replay import Contender, Trial
 from tilesieve.bench._moe.weights import Weights
+from tilesieve.bench._replay import Replay
 from tilesieve.bench._results import Row
 from tilesieve.bench._timing import time_in_turn
 
@@ -44,17 +45,6 @@ _MILLISECONDS_EACH = 40
 _COPY_BYTES = 2**31
 
 
-@cache
-def _copy_bandwidth() -> float:
-    source, target = torch.randint(256, (2, _COPY_BYTES), dtype=torch.uint8, device="cuda")
-    copy = partial(target.copy_, source)
-    copy()
-    milliseconds = time_in_turn({"copy": copy}, "cuda", milliseconds_each=_MILLISECONDS_EACH)["copy"][
-        "median"
-    ]
-    return 2 * _COPY_BYTES / milliseconds * 1e3
-
-
 @torch.no_grad()
 def measure(case: Case, weights: Weights, peers: Collection[str]) -> Row:
     """Time both of our modes beside those of the case's peers that `peers` names."""
@@ -73,9 +63,9 @@ def measure(case: Case, weights: Weights, peers: Collection[str]) -> Row:
         correct=True,
     )
     if device == "cuda":
-        row["copy_bandwidth"] = _copy_bandwidth()
+        row["copy_bandwidth"] = copy_bandwidth(_COPY_BYTES)
 
-    replays: dict[tuple[str, str], Replay[Any]] = {}
+    replays: dict[tuple[str, str], Replay[Any, torch.Tensor]] = {}
     for name, entry in CONTENDERS.items():
         if entry.peer and not (entry.peer in peers and entry.peer in case.peers):
             continue

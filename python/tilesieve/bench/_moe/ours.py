@@ -9,9 +9,10 @@ from tilesieve._native import library
 from tilesieve.bench._machine import compile_kernels, forcing_warp_level
 from tilesieve.bench._measure import peak_memory
 from tilesieve.bench._moe.cases import Case
-from tilesieve.bench._moe.replay import Contender, Replay, Trial
+from tilesieve.bench._moe.replay import Contender, Trial
 from tilesieve.bench._moe.report import BITS_PER_WEIGHT
 from tilesieve.bench._moe.weights import Weights
+from tilesieve.bench._replay import Replay
 from tilesieve.bench._results import Memory
 from tilesieve.nn import SparseExperts
 
@@ -33,7 +34,7 @@ def _layer(weights: Weights, quantized: bool) -> SparseExperts:
     return layer
 
 
-def _products(trial: Trial, layers: Sequence[SparseExperts]) -> Replay[SparseExperts]:
+def _products(trial: Trial, layers: Sequence[SparseExperts]) -> Replay[SparseExperts, Tensor]:
     """Repeat the two GEMMs on the plan and the rows that one whole call leaves in its workspace."""
     first = layers[0]._layer_arguments(*trial.tokens)
     out = torch.empty_like(trial.tokens.x)

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, silu
 
 from tilesieve.bench._moe.cases import Tokens
-from tilesieve.bench._moe.replay import Contender, Replay, Trial
+from tilesieve.bench._moe.replay import Contender, Trial
 from tilesieve.bench._moe.weights import Weights
+from tilesieve.bench._replay import Replay
 
 # PyTorch tests its FP8 kernel only on groups of such multiples. Padding to them adds no tile.
 _FP8_GROUP_ROWS = 16

@@ -1,15 +1,15 @@
-"""Calls in a CUDA graph, with their weights out of the L2 cache."""
+"""The calls of a CUDA graph, with their weights out of the L2 cache."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tilesieve.bench._moe.cases import Tokens
 from tilesieve.bench._moe.weights import Weights
-from tilesieve.bench._results import Timing
+from tilesieve.bench._replay import Replay
 
 T = TypeVar("T")
 
@@ -45,37 +45,6 @@ class Trial(NamedTuple):
         return self.weights.copies(copies, convert, *options) * laps
 
 
-class Replay(Generic[T]):
-    """`function` on each layer in turn: as one graph on a GPU, and as plain calls on the CPU."""
-
-    def __init__(self, function: Callable[[T], Tensor], layers: Sequence[T]) -> None:
-        self._function, self._layers = function, layers  # a graph does not keep its inputs alive
-        self._graph = None
-        self.out = function(layers[0])  # loads the kernels
-        if self.out.is_cuda:
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
-                self._call_each()
-            self.run()
-
-    def _call_each(self) -> None:
-        for layer in self._layers:
-            self.out = self._function(layer)
-
-    def run(self) -> None:
-        if self._graph is None:
-            self._call_each()
-        else:
-            self._graph.replay()
-
-    def per_call(self, timing: Timing) -> Timing:
-        """Share the time of `run` among its calls."""
-        share = timing.copy()
-        for key in ("median", "lower_quartile", "upper_quartile"):
-            share[key] = round(timing[key] / len(self._layers), 6)
-        return share
-
-
 class Contender(NamedTuple):
-    replays: dict[str, Replay[Any]]  # by phase: "layer", "products" or both
+    replays: dict[str, Replay[Any, Tensor]]  # by phase: "layer", "products" or both
     out: Tensor  # the layer's result, as these calls compute it

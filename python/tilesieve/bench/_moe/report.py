@@ -60,6 +60,9 @@ whose OpenMP threads still spin on the cores; that, and not its quantising, is w
 The check recomputes 256 tokens in float64, rounding and quantising where the layer does, and compares
 them with what the graph wrote. The worst row may err by 2e-2; by 0.1 in W4A4, where one rounding can
 change a code; and by 0.15 in FP8, whose reference is not quantised."""
+COMMANDS = """\
+tilesieve bench moe                            # beside every peer
+tilesieve bench moe --cases 'kimi*' '*-8192' --peers bf16"""
 
 MODES = ("w4a4", "w4a16")
 BITS_PER_WEIGHT = 2.75

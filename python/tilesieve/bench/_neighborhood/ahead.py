@@ -3,19 +3,15 @@
 The planner picks the variants, so each worker simply runs a case, with one head.
 """
 
-import os
-import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 
 from tilesieve.bench._attention.cases import Case as DenseCase
 from tilesieve.bench._attention.contenders import ours
 from tilesieve.bench._machine import forcing_warp_level
-from tilesieve.bench._measure import failure_text
 from tilesieve.bench._neighborhood.cases import Case
 from tilesieve.bench._neighborhood.ours import Ours
+from tilesieve.bench._workers import compiling_ahead
 
 
 def _run_once(case: Case | DenseCase) -> None:
@@ -28,14 +24,6 @@ def _run_once(case: Case | DenseCase) -> None:
         dense.backward(dense.forward())
 
 
-def _failure_of(case: Case | DenseCase) -> str | None:
-    try:
-        _run_once(case)
-    except Exception as error:  # the library's errors cannot be pickled
-        return failure_text(error)
-    return None
-
-
 def compile_ahead(cases: Sequence[Case | DenseCase]) -> None:
     """Returns once every worker has exited, so that none can disturb the timing."""
     distinct = {
@@ -43,8 +31,5 @@ def compile_ahead(cases: Sequence[Case | DenseCase]) -> None:
     }
     if len(distinct) < 2:
         return
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
-        jobs = {case.name: processes.submit(_failure_of, case) for case in distinct.values()}
-    for name, job in jobs.items():
-        if failure := job.exception() or job.result():  # the run meets it again, and reports it in full
-            print(f"{name} did not compile ahead: {failure}", file=sys.stderr)
+    with compiling_ahead(_run_once, {case.name: case for case in distinct.values()}):
+        pass

@@ -16,6 +16,7 @@ from tilesieve.bench._summary import (
     table,
     teraflops,
     time_text,
+    verdict,
 )
 
 TITLE = "Neighborhood attention"
@@ -47,6 +48,9 @@ with 256 text tokens. Q, K and V are slices of one packed tensor. Each takes tur
 The `warp` cases hold Tilesieve to the `mma.sync` kernels that other GPUs use, on attention's `full` and
 `causal` masks. Their peer, `flash`, is `scaled_dot_product_attention` held to its FlashAttention-2 back
 end. On the CPU, `sdpa` is that function given the window as a dense bias."""
+COMMANDS = """\
+tilesieve bench neighborhood                   # beside every peer, and NATTEN's recorded times
+tilesieve bench neighborhood --cases 'hunyuan*' 'card*'"""
 
 _PHASES = ("forward", "backward")
 
@@ -105,13 +109,6 @@ def _compare(row: Row, phase: str) -> _Comparison | None:
     return None
 
 
-def _verdict(comparison: _Comparison) -> str:
-    ratio = round(comparison.ratio, 2)  # as it is printed
-    if comparison.floor is not None and ratio < comparison.floor:
-        return " (misses the floor)"
-    return " (reaches the goal)" if comparison.goal is not None and ratio >= comparison.goal else ""
-
-
 def _targets(rows: Sequence[Row]) -> list[str]:
     lines = []
     for row in rows:
@@ -120,7 +117,10 @@ def _targets(rows: Sequence[Row]) -> list[str]:
             lines.append([f"`{row['case']}`", comparisons[0].other])
             for each in comparisons:
                 targets = " / ".join(f"{x:g}x" for x in (each.floor, each.goal) if x is not None)
-                lines[-1] += [f"{each.ratio:.2f}x{_verdict(each)}", targets]
+                lines[-1] += [
+                    f"{each.ratio:.2f}x{verdict(round(each.ratio, 2), each.floor, each.goal)}",
+                    targets,
+                ]
     header = ["Case", "Against", "Forward", "Floor / goal", "Backward", "Floor / goal"]
     caption = (
         "Tilesieve's useful TFLOP/s over the other's, beside the least that it should reach and its goal.\n"

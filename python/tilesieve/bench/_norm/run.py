@@ -1,0 +1,34 @@
+"""`tilesieve bench norm`."""
+
+import gc
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from tilesieve.bench._machine import describe
+from tilesieve.bench._norm.ahead import compile_ahead
+from tilesieve.bench._norm.cases import cases
+from tilesieve.bench._norm.measure import PEERS, measure
+from tilesieve.bench._results import Results, Row
+from tilesieve.bench._run import record, select, select_peers
+
+
+def run(patterns: Collection[str], peer_names: Collection[str] | None, output: Path | None) -> bool:
+    """Returns whether every result of ours was right."""
+    machine, peers = describe(), {"eager"} if peer_names is None else select_peers(PEERS, peer_names)
+    chosen, complete = select(cases(), patterns, peers, machine)
+
+    def rows() -> Iterator[Row]:
+        start = time.perf_counter()
+        compile_ahead(chosen, peers)
+        print(f"Compiling took {time.perf_counter() - start:.0f} s.")
+        print("Case; forward / backward: TB/s, share of a copy and speed-ups; worst error", flush=True)
+        gc.freeze()  # so that collections need not walk through PyTorch's own objects
+        try:
+            for case in chosen:
+                yield measure(case, peers)
+                gc.collect()  # a traceback or the compiler may hold gigabytes in a cycle
+        finally:
+            gc.unfreeze()
+
+    return record(Results(family="norm", machine=machine, rows=[]), rows(), output, complete=complete)
