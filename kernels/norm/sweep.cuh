@@ -25,10 +25,13 @@ class Sweeper {
   static constexpr bool kStreamed = kShape.reach == Reach::kStreamed;
   static constexpr int kSumRegisters = kUses.column_sums ? kShape.elements : 0;
   static constexpr int kWeightRegisters = kPieces * ceil_div<int>(kPieceColumns * sizeof(Parameter), 4);
-  static constexpr int kOtherRegisters = 44;
+  static constexpr int kOtherRegisters = kUses.column_sums ? 72 : 44;
   static constexpr bool kHoldsWeights =
       kUses.column_weights && !kStreamed &&
       kWeightRegisters + kSumRegisters + kOtherRegisters <= kShape.registers;
+
+  // Weights and their sums need constant indices. PolyNorm's long bodies do better in a loop.
+  static constexpr int kPiecesUnrolled = kUses.column_weights ? kPieces : 8 / kPieceColumns;
 
   using Elements = Piece<Element, kPieceColumns>;
   using Weights = Piece<Parameter, kPieceColumns>;
@@ -55,11 +58,12 @@ class Sweeper {
 
     // Teams past the last row still join in the block's barriers.
 #pragma unroll 1
-    for (; row_ - team_.in_block < call_.rows; row_ += params_.row_step) {
+    for (int first = team_.block_row(); first < call_.rows; first += params_.row_step) {
       const typename Config::Operator op(call_, lesser(row_, call_.rows - 1));
       await_copies_but<kShape.stages - 1>();
       op.apply(*this);
       if constexpr (!kStreamed) fetch(row_ + kShape.stages * params_.row_step, stage_);
+      row_ += params_.row_step;
       if constexpr (kShape.stages > 1) stage_ = stage_ + 1 < kShape.stages ? stage_ + 1 : 0;
     }
     if constexpr (kUses.column_sums && !kStreamed) send_column_sums();
@@ -161,9 +165,9 @@ class Sweeper {
         fetch(row_, 0);
         await_copies();
       }
-      asm volatile("" ::: "memory");  // reading shared memory again is cheaper than the registers
-#pragma unroll
+#pragma unroll kPiecesUnrolled
       for (int piece = 0; piece < kPieces; ++piece) {
+        if (kPiecesUnrolled < kPieces && !exists(piece)) break;
         const Elements x = staged(stage_, kX, piece);
         const Elements partner = staged(stage_, kUses.partner ? kPartner : kX, piece);
         const Elements d_out = staged(stage_, kUses.d_out ? kDOut : kX, piece);
@@ -190,7 +194,10 @@ class Sweeper {
       sums = Floats::of(terms);
     } else {
 #pragma unroll
-      for (int i = 0; i < kPieceColumns; ++i) column_sums_[piece][i] += terms[i];
+      for (int i = 0; i < kPieceColumns; ++i) {
+        column_sums_[piece][i] += terms[i];
+        asm volatile("" : "+f"(column_sums_[piece][i]));  // else the terms wait for the row's end, and spill
+      }
     }
   }
 

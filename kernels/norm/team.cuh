@@ -18,7 +18,7 @@ class Team {
  public:
   TS_DEVICE explicit Team(const SweepParams& params) : params_(params) {
     if constexpr (kShape.reach == Reach::kLanes) {
-      in_block = threadIdx.x / kShape.lanes;
+      in_block = kShape.lanes == kWarpSize ? warp_index() : threadIdx.x / kShape.lanes;
     } else {
       in_block = warp_index() / params.team_warps;
       warp_ = warp_index() - in_block * params.team_warps;
@@ -32,7 +32,8 @@ class Team {
   // All threads call this once, before their first sum.
   TS_DEVICE void assemble() { blocks_.join(); }
 
-  TS_DEVICE int first_row() const { return group * params_.block_teams + in_block; }
+  TS_DEVICE int block_row() const { return group * params_.block_teams; }
+  TS_DEVICE int first_row() const { return block_row() + in_block; }
   TS_DEVICE bool is_led_here() const { return threadIdx.x % kShape.lanes == 0 && warp_ == 0 && block == 0; }
 
   // Of those that one block holds at a time.
@@ -46,7 +47,9 @@ class Team {
   TS_DEVICE Sums<float, kCount> total(Sums<float, kCount> sums) {
 #pragma unroll
     for (float& sum : sums.values) sum = lane_sum<kShape.lanes>(sum);
-    if constexpr (kShape.reach != Reach::kLanes) {
+    if constexpr (kShape.reach == Reach::kLanes) {
+      __syncwarp();  // else the compiler keeps the row in registers for the next pass, and spills
+    } else {
       const float total = blocks_.total(over_warps(sums), round_, params_.team_blocks);
       ++round_;
 #pragma unroll

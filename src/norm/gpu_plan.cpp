@@ -10,37 +10,61 @@ namespace tilesieve::norm {
 namespace {
 
 constexpr int kLanes = 32;
-constexpr int kMostBlockThreads = kMostBlockWarps * kLanes;
-constexpr int kMostStages = 3;
-constexpr int kMostTeams = 1 << 22;  // so that counting kMostStages rounds past the last row cannot overflow
+constexpr int kSmRegisters = 64 << 10;
+constexpr int kMostTeams = 1 << 22;  // so that counting a few rounds past the last row cannot overflow
 
 // Of a team within a warp, from narrow to wide.
-constexpr std::array<std::array<int, 2>, 7> kLanesAndElements = {
-    {{4, 8}, {8, 8}, {8, 16}, {16, 16}, {32, 16}, {32, 32}, {32, 40}}};
+constexpr std::array<std::array<int, 2>, 8> kLanesAndElements = {
+    {{4, 8}, {8, 8}, {8, 16}, {16, 16}, {32, 16}, {32, 24}, {32, 32}, {32, 40}}};
 
-int staged_bytes_per_column(const Operator& op) {
-  const bool backward = op.pass == Pass::kRmsBackward || op.pass == Pass::kPolyBackward;
-  return runtime::element_bytes(op.element) * (1 + (op.partnered ? 1 : 0) + (backward ? 1 : 0));
-}
+// What one operator may use of one GPU.
+class Limits {
+ public:
+  Limits(const Operator& op, const Chip& chip) : op_(op), chip_(chip) {}
+
+  int shared_bytes() const { return chip_.shared_bytes - kMostStaticBytes; }
+  int team_blocks() const { return chip_.compute_capability >= 90 ? kMostClusterBlocks : 1; }
+
+  // Of one stage.
+  int thread_bytes(int elements) const {
+    const bool backward = op_.pass == Pass::kRmsBackward || op_.pass == Pass::kPolyBackward;
+    return elements * runtime::element_bytes(op_.element) *
+           (1 + (op_.partnered ? 1 : 0) + (backward ? 1 : 0));
+  }
+
+  // A thread that sums d_weight keeps a sum and a weight for each of its elements.
+  int most_registers(int elements) const { return op_.learns && elements > 24 ? 255 : 128; }
+
+  int block_warps(int elements, int stages = 1) const {
+    return std::min(shared_bytes() / (stages * thread_bytes(elements)),
+                    kSmRegisters / most_registers(elements)) /
+           kLanes;
+  }
+
+ private:
+  const Operator& op_;
+  const Chip& chip_;
+};
 
 // The smallest team that holds a row, or else one that streams it.
-Plan plan_team(const Operator& op, int width, const Chip& chip) {
+Plan plan_team(const Operator& op, int width, const Limits& limits) {
   for (const auto [lanes, elements] : kLanesAndElements) {
     if (width <= lanes * elements) return {.shape = {Reach::kLanes, lanes, elements}};
   }
-  const auto warps_that_fit = [&](int elements) {
-    const int warp_bytes = kLanes * elements * staged_bytes_per_column(op);
-    return std::min((chip.shared_bytes - kMostStaticBytes) / warp_bytes, kMostBlockWarps);
-  };
-  for (const int elements : {32, 64}) {
+  const int fewest = op.learns ? 64 : 32;
+  for (const int elements : {fewest, 2 * fewest}) {
     const int warps = ceil_div(width, kLanes * elements);
-    const int blocks = ceil_div(warps, warps_that_fit(elements));
-    if (blocks > (chip.compute_capability >= 90 ? kMostClusterBlocks : 1)) continue;
-    return {.shape = {blocks > 1 ? Reach::kCluster : Reach::kWarps, kLanes, elements},
-            .team_warps = ceil_div(warps, blocks),
-            .team_blocks = blocks};
+    const int blocks = ceil_div(warps, limits.block_warps(elements));
+    if (blocks > limits.team_blocks()) continue;
+    Plan plan = {.shape = {blocks > 1 ? Reach::kCluster : Reach::kWarps, kLanes, elements},
+                 .team_warps = ceil_div(warps, blocks),
+                 .team_blocks = blocks};
+    // The same warps, with less padding.
+    if (const int fewer = elements / 4 * 3; blocks == 1 && width <= warps * kLanes * fewer)
+      plan.shape.elements = fewer;
+    return plan;
   }
-  Plan plan = {.shape = {Reach::kStreamed, kLanes, 32}, .team_warps = warps_that_fit(32)};
+  Plan plan = {.shape = {Reach::kStreamed, kLanes, 32}, .team_warps = limits.block_warps(32)};
   plan.segments = ceil_div(width, plan.padded_width());
   return plan;
 }
@@ -63,29 +87,25 @@ int widest_piece(const Operator& op, const Params& params) {
 }
 
 Plan make_plan(const Operator& op, int rows, int width, int piece_bytes, const Chip& chip) {
-  Plan plan = plan_team(op, width, chip);
+  const Limits limits(op, chip);
+  Plan plan = plan_team(op, width, limits);
   TeamShape& shape = plan.shape;
-  shape.piece_bytes = piece_bytes;
-  const int team_threads = plan.team_warps * shape.lanes;
-  const int thread_bytes = shape.elements * staged_bytes_per_column(op);
-  const int room = chip.shared_bytes - kMostStaticBytes;
+  const int thread_bytes = limits.thread_bytes(shape.elements);
 
-  // Each block that sums d_weight leaves a row of terms, so those blocks are few and stay to the end. The
-  // others take one round each, which lets the GPU balance them.
+  // Each block that sums d_weight leaves a row of terms, so those blocks are few, stay to the end and fetch
+  // ahead. The others take one round each, which lets the GPU balance them.
   const bool persistent = op.learns;
-  const int block_threads = persistent ? std::min(kMostBlockThreads, room / (2 * thread_bytes)) : 128;
-  const bool holds_rows = shape.reach != Reach::kStreamed;
-  shape.registers = persistent || piece_bytes < 16 ? 128 : 64;
-  shape.stages = 1;
+  const bool fetches_ahead = persistent && shape.reach != Reach::kStreamed &&
+                             plan.team_warps <= limits.block_warps(shape.elements, 2);
+  shape.piece_bytes = piece_bytes;
+  shape.stages = fetches_ahead ? 2 : 1;
+  shape.registers = persistent || piece_bytes < 16 ? limits.most_registers(shape.elements) : 64;
+
   if (shape.reach <= Reach::kWarps) {
+    const int most_warps = persistent ? limits.block_warps(shape.elements, shape.stages) : 4;
     const int warp_teams = kLanes / shape.lanes;
-    const int most_teams = std::max(block_threads / (plan.team_warps * kLanes), 1) * warp_teams;
-    if (persistent)
-      shape.stages = std::clamp(room / (most_teams * team_threads * thread_bytes), 1, kMostStages);
-    plan.block_teams =
-        std::clamp(ceil_div(rows, chip.sm_count * warp_teams) * warp_teams, warp_teams, most_teams);
-  } else if (persistent && holds_rows) {
-    shape.stages = std::min(room / (team_threads * thread_bytes), kMostStages);
+    const int enough = ceil_div(rows, chip.sm_count * warp_teams);  // for each SM to have a block
+    plan.block_teams = std::max(std::min(most_warps / plan.team_warps, enough), 1) * warp_teams;
   }
   plan.shared_bytes = plan.threads() * thread_bytes * shape.stages;
   const int most_groups =
