@@ -80,7 +80,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   std::set<SweepVariant> variants;
   for (const ElementType parameter : {kBFloat16, kFloat32}) {
     for (const Operator& op : usual_operators(kBFloat16, parameter)) {
-      for (const int width : {128, 1280, 4096, 16384})
+      for (const int width : {128, 1280, 4096, 65536})
         variants.insert({op, make_plan(op, 1, width, 16, chip).shape});
     }
   }
