@@ -2,7 +2,7 @@
 
 tilesieve-*.whl   our wheel
 sources.sha256    a digest of the sources that it was built from
-kernels/          a kernel cache
+kernels.zip       a kernel cache
 python3.X/        wheels of the small packages that running, testing and rebuilding need
 """
 
@@ -22,7 +22,8 @@ _SOURCES = (
 )
 _GENERATED = {"__pycache__", "_bundle"}
 _DIGEST = WHEELHOUSE / "sources.sha256"
-_KERNELS = WHEELHOUSE / "kernels"
+_KERNEL_ARCHIVE = WHEELHOUSE / "kernels.zip"
+_KERNELS = BUILD / "kernels"
 _UNPACKED = BUILD / "unpacked"
 _CACHE_CHOICE = SITE_PACKAGES / "tilesieve_cache.pth"
 _MAX_BYTES = 50_000_000
@@ -78,6 +79,7 @@ def fill(python_version: str, architecture: str, kernel_patterns: list[str]) -> 
     shutil.rmtree(_KERNELS, ignore_errors=True)
     options = [f"--arch={architecture}", f"--copy-to={_KERNELS}", *(f"--only={p}" for p in kernel_patterns)]
     run(PYTHON, "-m", "tilesieve", "precompile", *options, PYTHONPATH=str(_UNPACKED))
+    shutil.make_archive(str(_KERNEL_ARCHIVE.with_suffix("")), "zip", _KERNELS)
 
     size = sum(path.stat().st_size for path in WHEELHOUSE.rglob("*"))
     print(f"wheelhouse/ holds {size / 1e6:.1f} MB, for Python {python_version} and {architecture}")
@@ -104,5 +106,8 @@ def install() -> None:
 
 def use_kernels() -> None:
     """Make its kernels .venv's cache. Keys cover the sources, so one that is out of date never matches."""
+    carried = environment.has_wheelhouse() and _KERNEL_ARCHIVE.exists()
+    if carried:
+        shutil.unpack_archive(_KERNEL_ARCHIVE, _KERNELS)
     line = f"import os; os.environ.setdefault('TILESIEVE_CACHE_DIR', {str(_KERNELS)!r})"
-    _CACHE_CHOICE.write_text(line if environment.has_wheelhouse() else "")
+    _CACHE_CHOICE.write_text(line if carried else "")
