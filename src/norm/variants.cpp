@@ -1,5 +1,6 @@
 #include "norm/variants.h"
 
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -84,8 +85,8 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
         variants.insert({op, make_plan(op, 1, width, 16, chip).shape});
     }
   }
-  std::vector<runtime::KernelSpec> specs;
-  for (const SweepVariant& variant : variants) specs.push_back(variant.spec());
+  std::vector<runtime::KernelSpec> specs(variants.size());
+  std::ranges::transform(variants, specs.begin(), &SweepVariant::spec);
   for (const ElementType type : {kBFloat16, kFloat16, kFloat32}) specs.push_back(SumVariant{type}.spec());
   return specs;
 }

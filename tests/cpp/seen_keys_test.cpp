@@ -12,6 +12,14 @@ namespace {
 
 using attention::Placement;
 
+void expect_whole_windows(const Neighborhood& grid, std::map<int, int>& keys_seen) {
+  for (int query = 0; query < grid.tokens(); ++query) {
+    int expected = grid.extra_keys;
+    for (int key = 0; key < grid.tokens(); ++key) expected += int{in_window(grid, query, key)};
+    ASSERT_EQ(keys_seen[query], expected) << query;
+  }
+}
+
 // Each query must get its whole window from the keys that its warpgroup multiplies, and nothing else.
 template <int kAxes, int kWidth>
 void expect_exact_windows(const NeighborhoodParams& params) {
@@ -41,11 +49,7 @@ void expect_exact_windows(const NeighborhoodParams& params) {
       }
     }
   }
-  for (int query = 0; query < params.grid.tokens(); ++query) {
-    int expected = params.grid.extra_keys;
-    for (int key = 0; key < params.grid.tokens(); ++key) expected += int{in_window(params.grid, query, key)};
-    ASSERT_EQ(keys_seen[query], expected) << query;
-  }
+  expect_whole_windows(params.grid, keys_seen);
 }
 
 template <int kAxes>
