@@ -1,6 +1,6 @@
 """Figures derived from result rows, and the tables that hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 
 from tilesieve.bench._results import OURS, Row
@@ -30,6 +30,11 @@ MIB = 2**20
 def label(contender: str) -> str:
     """Return the name under which readers know a contender."""
     return _LABELS[contender]
+
+
+def is_timed(row: Row, contender: str, phase: str) -> bool:
+    """Say whether the row has that time; a contender may have failed, or not been asked for."""
+    return phase in row["timings"].get(contender, {})
 
 
 def milliseconds(row: Row, contender: str, phase: str) -> float:
@@ -85,6 +90,26 @@ def speedup_cells(rows: Sequence[Row], peer: str, phase: str, ours: str = OURS) 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a heading or caption and its table, or nothing if there are no rows."""
     return [title, _table(header, rows)] if rows else []
+
+
+def losses(contests: Iterable[tuple[Row, str, str]]) -> list[str]:
+    """Return a section with each (row, peer, phase) that we lose, or nothing if we lose none."""
+    lines = [
+        [f"`{row['case']}`", phase, label(peer), f"{ratio:.2f}x"]
+        for row, peer, phase in contests
+        if is_loss(ratio := speedup(row, peer, phase))
+    ]
+    return table("### Where Tilesieve is slower", ["Case", "Pass", "Peer", "Speed-up"], lines)
+
+
+def worst_errors(title: str, headings: Mapping[str, str], rows: Sequence[Row]) -> list[str]:
+    """Return a section with a line for each dtype, and a column for each result that `headings` names."""
+    lines = []
+    for dtype in dict.fromkeys(row["shape"]["dtype"] for row in rows):
+        errors = [row["errors"] for row in rows if row["shape"]["dtype"] == dtype]
+        columns = ([each[name] for each in errors if name in each] for name in headings)
+        lines.append([str(dtype), *(f"{max(column):.1e}" if column else "-" for column in columns)])
+    return table(title, ["Type", *headings.values()], lines)
 
 
 def failed_peers(rows: Sequence[Row]) -> list[str]:

@@ -24,9 +24,8 @@ class _RMSLayer(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if (
-            not isinstance(size, (int, Integral)) or eps is None
-        ):  # torch.nn.RMSNorm takes a shape, and eps=None
+        # torch.nn.RMSNorm takes a shape, and eps=None.
+        if not isinstance(size, (int, Integral)) or eps is None:
             raise TypeError(f"size and eps are {size} and {eps}, but must be an integer and a number")
         if size < 1:
             raise ValueError(f"size is {size}, but must be at least 1")

@@ -7,14 +7,15 @@ from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
     MIB,
     failed_peers,
-    is_loss,
     label,
+    losses,
     ratio_text,
     speedup,
     speedup_cells,
     table,
     teraflops,
     time_text,
+    worst_errors,
 )
 
 TITLE = "Attention"
@@ -132,15 +133,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
 
 
 def _losses(rows: Sequence[Row]) -> list[str]:
-    lines = [
-        [f"`{row['case']}`", phase, label(peer), f"{ratio:.2f}x"]
-        for row in rows
-        for peer in _peers_timed(row)
-        for phase in _PHASES
-        if is_loss(ratio := speedup(row, peer, phase))
-    ]
-    header = ["Case", "Pass", "Peer", "Speed-up"]
-    return table("### Where Tilesieve is slower", header, lines)
+    return losses((row, peer, phase) for row in rows for peer in _peers_timed(row) for phase in _PHASES)
 
 
 def _times(rows: Sequence[Row], phase: str) -> list[str]:
@@ -160,13 +153,8 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
 
 def accuracy(rows: Sequence[Row]) -> list[str]:
     """Return a section with each result's worst error, by dtype."""
-    lines = []
-    for dtype in dict.fromkeys(row["shape"]["dtype"] for row in rows):
-        errors = [row["errors"] for row in rows if row["shape"]["dtype"] == dtype]
-        worst = (max(each[name] for each in errors) for name in errors[0])
-        lines.append([str(dtype), *(f"{error:.1e}" for error in worst)])
-    header = ["Type", "Output", "LSE", "dQ", "dK", "dV"]
-    return table("### Worst row's error against float64", header, lines)
+    headings = {"out": "Output", "lse": "LSE", "d_q": "dQ", "d_k": "dK", "d_v": "dV"}
+    return worst_errors("### Worst row's error against float64", headings, rows)
 
 
 def details(rows: Sequence[Row]) -> list[str]:

@@ -11,6 +11,7 @@ from tilesieve.bench._summary import (
     MIB,
     failed_peers,
     is_loss,
+    is_timed,
     label,
     milliseconds,
     ratio_text,
@@ -70,16 +71,12 @@ _PEERS = ("bf16", "fp8", "fp32")
 _PHASES = {"layer": "Whole layer", "products": "Two GEMMs"}
 
 
-def _has(row: Row, contender: str, phase: str) -> bool:
-    return phase in row["timings"].get(contender, {})
-
-
 def _on(device: str, rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row["shape"]["device"] == device]
 
 
 def _peers(row: Row, phase: str) -> list[str]:
-    return [peer for peer in _PEERS if _has(row, peer, phase)]
+    return [peer for peer in _PEERS if is_timed(row, peer, phase)]
 
 
 def _microseconds(row: Row, contender: str, phase: str = "layer") -> float:
@@ -87,7 +84,7 @@ def _microseconds(row: Row, contender: str, phase: str = "layer") -> float:
 
 
 def _time_text(row: Row, contender: str, phase: str) -> str:
-    return f"{_microseconds(row, contender, phase):.1f}" if _has(row, contender, phase) else "-"
+    return f"{_microseconds(row, contender, phase):.1f}" if is_timed(row, contender, phase) else "-"
 
 
 def _weight_bytes(row: Row) -> float:
@@ -185,7 +182,7 @@ def _times(
     for row, mode in product(rows, MODES):
         cells = [f"`{row['case']}`", label(mode), _time_text(row, mode, phase)]
         for peer in peers:
-            ratio = ratio_text(speedup(row, peer, phase, mode)) if _has(row, peer, phase) else "-"
+            ratio = ratio_text(speedup(row, peer, phase, mode)) if is_timed(row, peer, phase) else "-"
             cells += [_time_text(row, peer, phase), ratio]
         lines.append([*cells, *(extra(row, mode) for extra in extras.values())])
     beside = [cell for peer in peers for cell in (f"{label(peer)}, µs", "Speed-up")]
@@ -252,7 +249,9 @@ def chart(rows: Sequence[Row]) -> Chart:
     """Draw speed-ups over bf16, since the cases' throughputs span three orders of magnitude."""
 
     def cluster(row: Row, phase: str) -> Cluster:
-        bars = {name: speedup(row, "bf16", phase, name) for name in (*MODES, "fp8") if _has(row, name, phase)}
+        bars = {
+            name: speedup(row, "bf16", phase, name) for name in (*MODES, "fp8") if is_timed(row, name, phase)
+        }
         return Cluster(
             bars, min(speedup(row, peer, phase, mode) for peer in _peers(row, phase) for mode in MODES)
         )

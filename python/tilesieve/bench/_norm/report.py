@@ -7,13 +7,15 @@ from tilesieve.bench._chart import Chart, Cluster
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
     failed_peers,
-    is_loss,
+    is_timed,
     label,
+    losses,
     milliseconds,
     ratio_text,
     speedup,
     table,
     verdict,
+    worst_errors,
 )
 
 TITLE = "Norms"
@@ -68,16 +70,12 @@ _CALL_PHASES = {
 }
 
 
-def _has(row: Row, contender: str, phase: str = "backward") -> bool:
-    return phase in row["timings"].get(contender, {})
-
-
 def _timed(rows: Sequence[Row], *groups: str) -> list[Row]:
-    return [row for row in rows if row["group"] in groups and _has(row, OURS)]
+    return [row for row in rows if row["group"] in groups and is_timed(row, OURS, "backward")]
 
 
 def _peers(row: Row) -> list[str]:
-    return [peer for peer in _PEERS if _has(row, peer)]
+    return [peer for peer in _PEERS if is_timed(row, peer, "backward")]
 
 
 def _bytes_a_second(row: Row, contender: str, phase: str) -> float:
@@ -92,7 +90,7 @@ def _target_cells(row: Row, phase: str) -> list[str]:
     judged = row["group"] == "bandwidth"
     percent = round(_percent_of_copy(row, OURS, phase), 1)
     cells = [f"{percent:.1f}%{verdict(percent, *_PERCENT_OF_COPY[phase]) * judged}", "-"]
-    if _has(row, "compiled"):
+    if is_timed(row, "compiled", "backward"):
         ratio = round(speedup(row, "compiled", phase), 2)
         cells[1] = f"{ratio:.2f}x{verdict(ratio, *_OVER_COMPILED) * judged}"
     return cells
@@ -116,7 +114,7 @@ def _targets(rows: Sequence[Row]) -> list[str]:
 
 
 def _call_text(row: Row, phase: str) -> str:
-    names = [name for name in (OURS, "rms_norm") if _has(row, name, phase)]
+    names = [name for name in (OURS, "rms_norm") if is_timed(row, name, phase)]
     return " / ".join(f"{1e3 * milliseconds(row, name, phase):.1f}" for name in names) if names else "-"
 
 
@@ -132,13 +130,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
 
 
 def _losses(rows: Sequence[Row]) -> list[str]:
-    lines = [
-        [f"`{row['case']}`", phase, label(peer), f"{ratio:.2f}x"]
-        for row, phase in product(rows, _PHASES)
-        for peer in _peers(row)
-        if is_loss(ratio := speedup(row, peer, phase))
-    ]
-    return table("### Where Tilesieve is slower", ["Case", "Pass", "Peer", "Speed-up"], lines)
+    return losses((row, peer, phase) for row, phase in product(rows, _PHASES) for peer in _peers(row))
 
 
 def _time_text(row: Row, contender: str, phase: str) -> str:
@@ -146,12 +138,12 @@ def _time_text(row: Row, contender: str, phase: str) -> str:
 
 
 def _times(rows: Sequence[Row], phase: str) -> list[str]:
-    peers = [peer for peer in _PEERS if any(_has(row, peer) for row in rows)]
+    peers = [peer for peer in _PEERS if any(is_timed(row, peer, "backward") for row in rows)]
     lines = []
     for row in rows:
         lines.append([f"`{row['case']}`", _time_text(row, OURS, phase)])
         for peer in peers:
-            if _has(row, peer):
+            if is_timed(row, peer, "backward"):
                 lines[-1] += [_time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
             else:
                 lines[-1] += ["-", "-"]
@@ -161,12 +153,7 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
 
 def _accuracy(rows: Sequence[Row]) -> list[str]:
     names = sorted({name for row in rows for name in row["errors"]}, key=lambda name: ("_" in name, name))
-    lines = []
-    for dtype in dict.fromkeys(row["shape"]["dtype"] for row in rows):
-        errors = [row["errors"] for row in rows if row["shape"]["dtype"] == dtype]
-        columns = ([each[name] for each in errors if name in each] for name in names)
-        lines.append([str(dtype), *(f"{max(column):.1e}" if column else "-" for column in columns)])
-    return table("### Worst error against float64", ["Type", *(f"`{name}`" for name in names)], lines)
+    return worst_errors("### Worst error against float64", {name: f"`{name}`" for name in names}, rows)
 
 
 def details(rows: Sequence[Row]) -> list[str]:
@@ -193,7 +180,7 @@ def chart(rows: Sequence[Row]) -> Chart:
 
 def line(row: Row) -> str:
     """Return what a run prints for a row."""
-    if not _has(row, OURS):
+    if not is_timed(row, OURS, "backward"):
         return f"{row['case']:22} not timed"
     if row["group"] == "call":
         cells = [f"{phase} {_call_text(row, phase)} µs" for phase in _CALL_PHASES]
