@@ -1,6 +1,5 @@
 """`tilesieve bench attention` and `tilesieve demo`, end to end on small CPU cases."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import tilesieve
-from tilesieve.bench import _machine
+from bench.harness import rows, run_without_a_gpu, use_cases
 from tilesieve.bench._attention import contenders, demo, run
 from tilesieve.bench._attention.cases import Case
 from tilesieve.bench._attention.patterns import PATTERN_NAMES
@@ -20,16 +19,13 @@ PARTIAL = Path("benchmarks/results/attention-cpu.partial.json")
 SMALL = Case("first", "cpu", "causal_document", 200, 1, 2, 2, 16, torch.float32, "cpu", ("sdpa",))
 
 
-def use_cases(monkeypatch, *cases):
-    monkeypatch.setattr(run, "cases", lambda: {case.name: case for case in cases})
-
-
 @pytest.fixture(autouse=True)
 def small_machine(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_machine, "served_gpu", lambda: None)
+    run_without_a_gpu(monkeypatch, tmp_path)
     monkeypatch.setitem(demo._CASES, "cpu", SMALL)
-    use_cases(monkeypatch, SMALL, replace(SMALL, name="second"), replace(SMALL, name="gpu", device="cuda"))
+    use_cases(
+        monkeypatch, run, SMALL, replace(SMALL, name="second"), replace(SMALL, name="gpu", device="cuda")
+    )
 
 
 @pytest.fixture
@@ -50,10 +46,6 @@ def bench(*options):
     return main(["bench", "attention", *options])
 
 
-def rows(path):
-    return {row["case"]: row for row in json.loads(path.read_text())["rows"]}
-
-
 def test_a_complete_run_is_published_and_reaches_the_page(capsys):
     assert bench() == 0
     assert "no Hopper GPU" in capsys.readouterr().out
@@ -67,7 +59,7 @@ def test_a_complete_run_is_published_and_reaches_the_page(capsys):
 
 def test_every_mask_passes_the_check_and_matches_pytorch_in_bf16(monkeypatch):
     masks = [replace(SMALL, name=name, mask=name, dtype=torch.bfloat16) for name in PATTERN_NAMES]
-    use_cases(monkeypatch, *masks)
+    use_cases(monkeypatch, run, *masks)
     assert bench() == 0
     assert [list(row["timings"]) for row in rows(COMPLETE).values()] == [["tilesieve", "sdpa"]] * 10
 

@@ -34,8 +34,14 @@ def row(case, group, ours, peers=(), **fields):
     }
 
 
-def write(path, *rows):
-    path.write_text(json.dumps({"family": "attention", "machine": MACHINE, "rows": rows}))
+def write(path, *rows, family="attention"):
+    path.write_text(json.dumps({"family": family, "machine": MACHINE, "rows": rows}))
+
+
+def rendered(folder, family, rows):
+    """The page and its chart, without the spaces that line tables up."""
+    write(folder / "card.json", *rows, family=family)
+    return {name: re.sub(r"\s+", " ", text) for name, text in render(folder).items()}
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 """`tilesieve bench moe` and the experts' line of the demo, end to end on a tiny model."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
 
+from bench.harness import rows, run_without_a_gpu, use_cases
 from tilesieve.bench import _machine
 from tilesieve.bench._moe import demo, measure, peers, replay, run
 from tilesieve.bench._moe.cases import Case, Model, cases
@@ -23,16 +23,11 @@ MB = 10**6
 
 @pytest.fixture
 def small_machine(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_machine, "served_gpu", lambda: None)
+    run_without_a_gpu(monkeypatch, tmp_path)
     monkeypatch.setattr(measure, "_MILLISECONDS_EACH", 0)
     chosen = [Case(TINY, 1), Case(TINY, 20, skewed=True), Case(TINY._replace(name="gpu", device="cuda"), 1)]
-    monkeypatch.setattr(run, "cases", lambda: {case.name: case for case in chosen})
+    use_cases(monkeypatch, run, *chosen)
     monkeypatch.setitem(demo._CASES, "cpu", chosen[1])
-
-
-def rows(path):
-    return {row["case"]: row for row in json.loads(path.read_text())["rows"]}
 
 
 def trial(case):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import tilesieve
+from bench.harness import run_without_a_gpu, use_cases
 from neighborhood.windows import Grid
 from tilesieve._native import library
-from tilesieve.bench import _machine
 from tilesieve.bench._attention.cases import Case as DenseCase
 from tilesieve.bench._neighborhood import ahead, recorded, run
 from tilesieve.bench._neighborhood.cases import Case, cases
@@ -28,11 +28,10 @@ CARD = replace(WARP, name="card-full-8k", group="card", mask="full", peers=("cud
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     def with_cases(*chosen, options=()):
-        monkeypatch.setattr(run, "cases", lambda: {case.name: case for case in chosen})
+        use_cases(monkeypatch, run, *chosen)
         return main(["bench", "neighborhood", *options])
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_machine, "served_gpu", lambda: None)
+    run_without_a_gpu(monkeypatch, tmp_path)
     return with_cases
 
 

@@ -1,13 +1,9 @@
 """The page's section. The figures in this file are invented, to make the arithmetic plain."""
 
-import re
-
 import pytest
 
-from bench.test_bench_page import MACHINE, row
+from bench.test_bench_page import rendered, row
 from tilesieve.bench._neighborhood.report import line
-from tilesieve.bench._page import render
-from tilesieve.bench._results import save
 
 YARDSTICK = {
     "case": "hunyuan-na",
@@ -26,8 +22,7 @@ ROWS = [
 
 @pytest.fixture
 def files(tmp_path):
-    save({"family": "neighborhood", "machine": MACHINE, "rows": ROWS}, tmp_path / "card.json")
-    return {name: re.sub(r"\s+", " ", text) for name, text in render(tmp_path).items()}
+    return rendered(tmp_path, "neighborhood", ROWS)
 
 
 @pytest.mark.parametrize(

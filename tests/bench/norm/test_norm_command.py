@@ -1,6 +1,5 @@
 """`tilesieve bench norm`, end to end on small cases."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import tilesieve
-from tilesieve.bench import _machine
+from bench.harness import rows, run_without_a_gpu, use_cases
 from tilesieve.bench._norm import compiled, host, measure, operators, run
 from tilesieve.bench._norm.cases import Case
 from tilesieve.cli import main
@@ -20,29 +19,20 @@ GATED = replace(RMS, kind="gated")
 CALL = Case("grouped", 1, 64, "call", experts=5, device="cpu")
 
 
-def use_cases(monkeypatch, *cases):
-    monkeypatch.setattr(run, "cases", lambda: {case.name: case for case in cases})
-
-
 @pytest.fixture(autouse=True)
 def small_machine(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_machine, "served_gpu", lambda: None)
+    run_without_a_gpu(monkeypatch, tmp_path)
     monkeypatch.setattr(host, "_CALLS", 2)
-    use_cases(monkeypatch, RMS, GATED, CALL, Case("rms", 8, 8))
+    use_cases(monkeypatch, run, RMS, GATED, CALL, Case("rms", 8, 8))
 
 
 def bench(*options):
     return main(["bench", "norm", *options])
 
 
-def rows(path):
-    return json.loads(path.read_text())["rows"]
-
-
 def test_a_complete_run_is_published_and_reaches_the_page():
     assert bench() == 0
-    rms, gated, call = rows(COMPLETE)
+    rms, gated, call = rows(COMPLETE).values()
     assert list(rms["timings"]) == list(gated["timings"]) == ["tilesieve", "eager"]
     assert [len(phases) for phases in call["timings"].values()] == [5, 5]
     assert main(["bench", "report"]) == 0
@@ -53,19 +43,19 @@ def test_a_complete_run_is_published_and_reaches_the_page():
 
 def test_a_run_without_peers_is_not_published():
     assert bench("--peers") == 0
-    assert [list(row["timings"]) for row in rows(PARTIAL)] == [["tilesieve"]] * 3
+    assert [list(row["timings"]) for row in rows(PARTIAL).values()] == [["tilesieve"]] * 3
 
 
 def test_the_compiled_peer_runs_only_if_asked_and_its_failure_is_recorded(monkeypatch):
     def no_compiler(_):
         raise OSError("no compiler")
 
-    use_cases(monkeypatch, replace(RMS, group="uncounted"))
+    use_cases(monkeypatch, run, replace(RMS, group="uncounted"))
     monkeypatch.setattr(measure, "compiled", no_compiler)
     assert bench() == 0
-    assert rows(PARTIAL)[0]["failures"] == {}
+    assert rows(PARTIAL)["rms-20x64"]["failures"] == {}
     assert bench("--peers", "all") == 0
-    (row,) = rows(COMPLETE)
+    (row,) = rows(COMPLETE).values()
     assert list(row["timings"]) == ["tilesieve", "eager"]
     assert row["failures"] == {"compiled": "OSError: no compiler"}
 
@@ -79,7 +69,7 @@ def test_the_compiled_peer_refuses_to_run_uncompiled(monkeypatch):
 def test_a_wrong_peer_is_recorded_and_not_timed(monkeypatch):
     monkeypatch.setattr(operators, "rms_norm", lambda x, _shape, weight, _eps: x * weight)
     assert bench("--cases", "cpu-rms*") == 0
-    (row,) = rows(PARTIAL)
+    (row,) = rows(PARTIAL).values()
     assert list(row["timings"]) == ["tilesieve"]
     assert "differs from float64" in row["failures"]["eager"]
 
@@ -89,8 +79,8 @@ def test_a_fault_of_ours_fails_the_run_but_loses_no_other_figure(monkeypatch, ca
     monkeypatch.setattr(tilesieve, "rms_norm", fault)
     assert bench() == 1
     assert "wrong results in cpu-rms-20x64\n" in capsys.readouterr().err
-    assert [row["correct"] for row in rows(PARTIAL)] == [False, True, True]
-    assert "eager" in rows(PARTIAL)[0]["timings"]
+    assert [row["correct"] for row in rows(PARTIAL).values()] == [False, True, True]
+    assert "eager" in rows(PARTIAL)[RMS.name]["timings"]
 
 
 def test_host_time_is_taken_without_grad_with_it_and_with_the_backward_pass():

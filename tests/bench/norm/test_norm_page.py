@@ -4,10 +4,8 @@ import re
 
 import pytest
 
-from bench.test_bench_page import MACHINE, row
+from bench.test_bench_page import rendered, row
 from tilesieve.bench._norm.report import line
-from tilesieve.bench._page import render
-from tilesieve.bench._results import save
 
 
 def norm_row(*arguments, **fields):
@@ -33,8 +31,7 @@ ROWS = [
 
 @pytest.fixture
 def files(tmp_path):
-    save({"family": "norm", "machine": MACHINE, "rows": ROWS}, tmp_path / "card.json")
-    return {name: re.sub(r"\s+", " ", text) for name, text in render(tmp_path).items()}
+    return rendered(tmp_path, "norm", ROWS)
 
 
 @pytest.mark.parametrize(
