@@ -37,6 +37,30 @@ struct Sinks {
   int64_t stride;
 };
 
+// What an e4m3 operand is multiplied by: [batch, its heads].
+struct Descale {
+  const float* data;  // null for 1
+  int64_t batch_stride;
+  int64_t head_stride;
+
+  TS_PORTABLE float at(int batch, int head) const {
+    return data == nullptr ? 1 : data[batch * batch_stride + head * head_stride];
+  }
+};
+
+struct Descales {
+  Descale q;
+  Descale k;  // of the extra keys too
+  Descale v;
+};
+
+// The largest visible logit of each query in each block of keys: contiguous [batch, heads, queries, blocks].
+struct BlockMaxima {
+  void* data;  // wide; -infinity where nothing is visible
+  int blocks;
+  int shift;  // a block has 2^shift keys, and at least 16
+};
+
 template <int kQueryTile>
 struct alignas(kQueryTile > 1 ? 16 : 8) RowTerms {
   float lse2[kQueryTile];   // in base 2; +infinity where a row has no gradient to give

@@ -55,6 +55,23 @@ struct LinearTiling {
   TS_PORTABLE Range tokens(int tile) const { return {origin(tile), lesser(origin(tile) + kSize, length)}; }
 };
 
+inline constexpr int kMaskBlock = 128;
+
+// A flag for each square of kMaskBlock queries by as many keys; 0 hides it. Strides count flags.
+struct BlockFlags {
+  const unsigned char* data;  // null if there are none
+  int64_t batch_stride;
+  int64_t plane_stride;
+  int64_t query_stride;
+  int64_t key_stride;
+  Divisor heads_per_plane;
+
+  TS_PORTABLE bool hides(int batch, int head, int query, int key) const {
+    return data != nullptr && data[batch * batch_stride + head / heads_per_plane * plane_stride +
+                                   query / kMaskBlock * query_stride + key / kMaskBlock * key_stride] == 0;
+  }
+};
+
 // Describes the masks of all batch entries and heads of a call over sequences.
 struct MaskParams {
   int query_length;
@@ -64,6 +81,7 @@ struct MaskParams {
   int64_t batch_stride;  // in words; 0 if the batch shares its planes
   int64_t plane_stride;
   Divisor heads_per_plane;  // consecutive query heads that read one plane
+  BlockFlags blocks;        // only beside an interval mask, and only for tiles that lie within one block
 };
 
 // The mask of one batch entry and one query head, cut into tiles of kQueryTile x kKeyTile slots.

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "attention/pass_params.h"
 #include "masks/window.h"
 #include "runtime/element_type.h"
 #include "tilesieve/attention.h"
@@ -53,11 +55,17 @@ struct Problem {
   Operand extra_k = {};
   Operand extra_v = {};
   const void* bias = nullptr;  // wide and contiguous: [heads, neighborhood.offsets()]
+
+  // In the forward pass only. If present, q, k, v and the extra keys and values are e4m3, and `element` is
+  // the output's type.
+  std::optional<Descales> fp8 = std::nullopt;
+  int maxima_block = 0;  // keys in each block of Results::maxima; 0 if those are not wanted
 };
 
 struct Results {
   Operand out;
   RowOperand lse;
+  BlockMaxima maxima = {};
 };
 
 struct Gradients {
