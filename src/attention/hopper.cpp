@@ -302,6 +302,7 @@ bool serves_grid(const Problem& problem, Direction direction) {
 bool serves(const Problem& problem, Direction direction) {
   return runtime::device(problem.device.device_id).compute_capability == 90 &&
          !runtime::warp_level_forced() && runtime::element_bytes(problem.element) == kElementBytes &&
+         !problem.fp8 && problem.maxima_block == 0 && problem.mask.blocks.data == nullptr &&
          (problem.head_size == 64 || problem.head_size == 128) && problem.value_size == problem.head_size &&
          (problem.mask_kind != MaskKind::kNeighborhood || serves_grid(problem, direction));
 }
