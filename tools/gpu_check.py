@@ -14,7 +14,7 @@ from tools.environment import CPUS, PYTHON, ROOT, variables
 MAX_WORKERS = 12  # each holds a CUDA context
 # The folders of tests/ that exercise each family, without their subfolders.
 _FAMILIES = {
-    "attention": ("attention", "masks", "compat", "integrations", "examples", "bench", "runtime"),
+    "attention": ("attention", "decoding", "masks", "compat", "integrations", "examples", "bench", "runtime"),
     "moe": ("moe",),
     "neighborhood": ("neighborhood", "compat/natten", "integrations/diffusers", "bench/neighborhood"),
     "norm": ("norm", "compat/activation", "bench/norm"),

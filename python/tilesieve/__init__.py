@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tilesieve.torch import (
         add_rms_norm,
         attention,
+        decode_attention,
         gated_poly_norm,
         grouped_poly_norm,
         joint_attention,
@@ -26,6 +27,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "compat",
+    "decode_attention",
     "gated_poly_norm",
     "grouped_poly_norm",
     "joint_attention",

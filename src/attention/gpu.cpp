@@ -1,16 +1,20 @@
 #include "attention/gpu.h"
 
+#include "attention/decode/gpu.h"
 #include "attention/hopper.h"
 #include "attention/warp.h"
 
 namespace tilesieve::attention::gpu {
 
 std::size_t forward_workspace(const Problem& problem) {
+  if (decode::suits(problem)) return decode::gpu_workspace(decode::Call::of(problem));
   return hopper::serves(problem) ? hopper::forward_workspace(problem) : 0;
 }
 
 void forward(const Problem& problem, const Results& results, Workspace workspace, Stream stream) {
-  if (hopper::serves(problem)) {
+  if (decode::suits(problem)) {
+    decode::run_on_gpu(decode::Call::of(problem), results, workspace, stream);
+  } else if (hopper::serves(problem)) {
     hopper::forward(problem, results, workspace, stream);
   } else {
     warp::forward(problem, results, stream);

@@ -1,4 +1,5 @@
-// Attention on a GPU: by the Hopper kernels where they serve, and by the warp-level ones elsewhere.
+// Attention on a GPU: by the decoding kernels for a few queries, by the Hopper kernels where they serve, and
+// by the warp-level ones elsewhere.
 #pragma once
 
 #include "attention/problem.h"

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "attention/decode/variants.h"
 #include "attention/variants.h"
 #include "ffi/common.h"
 #include "masks/variants.h"
@@ -24,9 +25,10 @@ using tvm::ffi::String;
 
 // Each family lists its kernels here.
 std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
-  return {attention::kernel_specs(compute_capability),   masks::kernel_specs(compute_capability),
-          moe::kernel_specs(compute_capability),         moe::packing::kernel_specs(compute_capability),
-          moe::padded::kernel_specs(compute_capability), norm::kernel_specs(compute_capability)};
+  return {attention::kernel_specs(compute_capability),    attention::decode::kernel_specs(compute_capability),
+          masks::kernel_specs(compute_capability),        moe::kernel_specs(compute_capability),
+          moe::packing::kernel_specs(compute_capability), moe::padded::kernel_specs(compute_capability),
+          norm::kernel_specs(compute_capability)};
 }
 
 // Each as (name, source, entry).

@@ -1,6 +1,7 @@
 """The PyTorch front end."""
 
 from tilesieve.torch._attention import attention
+from tilesieve.torch._decode import decode_attention
 from tilesieve.torch._joint import joint_attention
 from tilesieve.torch._merge import merge_attentions
 from tilesieve.torch._neighborhood import neighborhood_attention
@@ -10,6 +11,7 @@ from tilesieve.torch._unfused import neighborhood_scores, neighborhood_sum
 __all__ = [
     "add_rms_norm",
     "attention",
+    "decode_attention",
     "gated_poly_norm",
     "grouped_poly_norm",
     "joint_attention",
