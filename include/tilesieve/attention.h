@@ -8,7 +8,16 @@
 
 namespace tilesieve {
 
+// What float8_e4m3fn inputs are multiplied by: float32, broadcast to [batch, that input's heads]; 1 if
+// absent.
+struct DescaleFactors {
+  std::optional<Tensor> q;
+  std::optional<Tensor> k;
+  std::optional<Tensor> v;
+};
+
 // Inputs may have any strides and alignment. "Wide" below is float32, or float64 beside float64 inputs.
+// With q, k and v in float8_e4m3fn, `out` is bfloat16, and there is no backward pass.
 struct AttentionInputs {
   Tensor q;                       // [batch, queries, heads, size]
   Tensor k;                       // [batch, keys, kv heads, size]; kv heads divides heads
@@ -18,12 +27,18 @@ struct AttentionInputs {
   std::optional<double> scale;    // size^-0.5 if absent
   std::optional<double> softcap;  // scores become softcap * tanh(score / softcap)
   std::optional<Tensor> sink;     // wide [heads]: one more logit in every row's softmax, with no value
+  DescaleFactors descale;
+  std::optional<std::int64_t>
+      block_maxima;  // asks for that output, in blocks of so many keys: 16, 32, 64, ...
 };
 
 // Contiguous when written; any strides when read by the backward pass.
 struct AttentionOutputs {
   Tensor out;  // [batch, queries, heads, value size]; 0 in a row that sees no key
   Tensor lse;  // wide [batch, heads, queries]: ln of the softmax's denominator, the sink included
+  // Wide [batch, heads, queries, ceil(keys / block)]: the largest visible score in each block of keys, scaled
+  // and capped; -infinity if there is none. The backward pass ignores it.
+  std::optional<Tensor> block_maxima;
 };
 
 struct AttentionGradients {

@@ -1,6 +1,7 @@
 // Column-interval masks: each key hides itself from at most two intervals of query rows.
 #pragma once
 
+#include <concepts>
 #include <optional>
 #include <variant>
 
@@ -15,6 +16,10 @@ struct Mask {
   Tensor storage;
   std::int64_t query_length;
   std::int64_t key_length;
+  // Bool [batch or 1, block heads, ceil(query_length / 128), ceil(key_length / 128)] with any strides, which
+  // the caller may set. False also hides that square of 128 queries by 128 keys. Its heads are shared as
+  // above.
+  std::optional<Tensor> blocks;
 };
 
 // Linear in ceil(query_length / 128) and ceil(key_length / 128), with no constant term.
@@ -24,9 +29,22 @@ namespace masks {
 
 // The descriptions below are those of docs/masks.md. Their tensors are int32 or int64 with any strides;
 // `keep` may also be bool or a narrower integer. A batch axis in brackets may be left out, and one of size 1
-// broadcasts. A window of w lets a query see the keys less than w positions away. Where queries and keys
-// differ in number, their positions are counted from the end. Tokens that lie in no document see nothing, and
-// nothing sees them.
+// broadcasts. Where queries and keys differ in number, their positions are counted from the end. Tokens that
+// lie in no document see nothing, and nothing sees them.
+
+// A query sees the keys less than `left` positions behind it and less than `right` ahead. An absent side has
+// no limit, and one number stands for both.
+struct Window {
+  using Side = std::optional<std::int64_t>;
+
+  Window() = default;
+  Window(Side left, Side right) : left(left), right(right) {}
+  template <std::convertible_to<Side> Both>
+  Window(Both both) : Window(both, both) {}  // NOLINT(misc-explicit-constructor)
+
+  Side left;
+  Side right;
+};
 
 // For each key, the query rows that cannot see it.
 struct Intervals {
@@ -42,13 +60,13 @@ struct Documents {
   std::optional<Tensor> position_ids;  // [(batch), tokens]: a document goes on while they rise by one
   std::int64_t tokens;
   bool causal = true;
-  std::optional<std::int64_t> window;
+  Window window;
   std::optional<Tensor> keep;  // [(batch), tokens]: 0 for a key that no query sees
 };
 
 struct SlidingWindow {
   std::int64_t tokens;
-  std::int64_t window;
+  Window window;
   bool causal = true;
   std::int64_t global_tokens = 0;  // the first tokens, to which the window does not apply
   std::optional<std::int64_t> query_length;
@@ -73,7 +91,7 @@ struct KeyPadding {
   std::optional<Tensor> lengths;  // [batch]: the keys before the padding
   std::int64_t tokens;
   bool causal = false;
-  std::optional<std::int64_t> window;
+  Window window;
   std::optional<std::int64_t> query_length;
 };
 
@@ -95,7 +113,8 @@ Requirements check(const Description& description);
 // read by the host only under TILESIEVE_DEBUG; wrong ones give a valid mask, and no access out of bounds.
 Mask prepare(const Description& description, const Tensor& storage, Workspace workspace, Stream stream);
 
-// Writes whether each pair is visible into a contiguous bool [batch, mask heads, queries, keys].
+// Writes whether each pair is visible into a contiguous bool [batch, mask heads, queries, keys]. Beside
+// blocks, its heads are the least common multiple of the two counts.
 void expand(const Mask& mask, const Tensor& visible, Stream stream);
 
 }  // namespace masks

@@ -1,7 +1,8 @@
 // Neighborhood attention: each token of a grid attends to a window around it.
 //
 // Tensors are [batch, tokens, heads, size], with the grid's tokens in row-major order. Inputs may have any
-// strides and alignment. "Wide" is float32, or float64 beside float64 inputs.
+// strides and alignment. "Wide" is float32, or float64 beside float64 inputs. The fused forward pass also
+// takes float8_e4m3fn, as masked attention does.
 #pragma once
 
 #include <optional>
@@ -35,6 +36,7 @@ struct NeighborhoodInputs {
   std::optional<Tensor> extra_k;     // [batch, extra, kv heads, size]: keys that every query sees, unbiased
   std::optional<Tensor> extra_v;     // [batch, extra, kv heads, value size]
   std::optional<Tensor> extra_mask;  // bool [batch, extra]
+  DescaleFactors descale;            // those of k and v serve the extra ones too
 };
 
 struct NeighborhoodGradients {

@@ -1,11 +1,26 @@
 // Attention's forward pass on mma.sync, for any GPU from sm_80 up. A block owns queries.
 #pragma once
 
+#include "attention/block_maxima.cuh"
 #include "attention/sm80_logits.cuh"
 
 namespace tilesieve {
 
-// One stream's tile.
+// Under a mask over sequences.
+template <class Block, class Chunk>
+TS_DEVICE void record_maxima(const SweepParams& params, const Block& block, typename Chunk::Scores& scores,
+                             const Chunk& chunk, int own_token) {
+  if (block.slice() != 0) return;
+  const int64_t stream = block.batch * params.walk.streams.per_batch + block.head;
+  const int first_key = chunk.stage.tile * kSweepMaskTile + chunk.stage.first + chunk.first_row;
+#pragma unroll
+  for (int tile = 0; tile < Block::kTiles; ++tile) {
+    raise_block_maxima(params.maxima, scores[tile], params.scores, stream * params.walk.mask.query_length,
+                       {block.of_row(own_token, tile, 0), block.of_row(own_token, tile, 1)}, first_key);
+  }
+}
+
+// One stream's tile. Config also gives kRecordsMaxima.
 template <class Config>
 TS_DEVICE void attend(const SweepParams& params, const LogitSweeper<Config>& block,
                       const typename Config::Walk& walk, int own_token) {
@@ -32,6 +47,7 @@ TS_DEVICE void attend(const SweepParams& params, const LogitSweeper<Config>& blo
     multiply_rows(scores, block.own().heads, chunk.heads);
     logits.shape(scores, chunk);
     chunk.hide(scores, -kInfinity);
+    if constexpr (Config::kRecordsMaxima) record_maxima(params, block, scores, chunk, own_token);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       float decay[2];

@@ -122,6 +122,7 @@ struct SweepParams {
   KeyRows keys[2];
   StridedRows out;
   RowValues lse;
+  BlockMaxima maxima;
   Sinks sinks;
   BiasParams bias;
   ScoreScale scores;

@@ -56,6 +56,7 @@ class Sweeper {
 
     const Stage& stage;
     int first_tile;
+    int first_row;  // of the stage
 
     // Calls visit(tile, row, column, notes, is_hidden) for this thread's scores. is_hidden means nothing
     // unless the stage is partial.
@@ -243,14 +244,15 @@ class Sweeper {
   TS_DEVICE void multiply_run(Rows rows, const Stage& stage, Range run, Multiply multiply) const {
     if (run.empty()) return;
     int left = filled(run.end - run.begin);
+    const int end = lesser(run.begin + left, filled(stage.rows));
     rows = rows.from(lesser(run.begin, filled(stage.rows) - left));
 #pragma unroll 1
     for (; left >= kShape.chunk; left -= kShape.chunk, rows = rows.from(kShape.chunk))
-      multiply(Chunk<kShape.chunk>{rows, stage, first_tile()});
+      multiply(Chunk<kShape.chunk>{rows, stage, first_tile(), end - left});
     if constexpr (Walk::kGrain < kShape.chunk) {
 #pragma unroll 1
       for (; left > 0; left -= Walk::kGrain, rows = rows.from(Walk::kGrain))
-        multiply(Chunk<Walk::kGrain>{rows, stage, first_tile()});
+        multiply(Chunk<Walk::kGrain>{rows, stage, first_tile(), end - left});
     }
   }
 

@@ -8,13 +8,8 @@ namespace tilesieve::masks {
 
 __global__ void __launch_bounds__(Expand::kThreads) expand_pairs(const Expand step) {
   take_turn();
-  for (int64_t row = blockIdx.x; row < step.rows(); row += gridDim.x) {
-    const int plane = row / step.planes.query_length;
-    const int query = row % step.planes.query_length;
-    for (int token = threadIdx.x; token < step.planes.key_length; token += Expand::kThreads) {
-      step.write(plane, query, token);
-    }
-  }
+  for (int64_t row = blockIdx.x; row < step.rows(); row += gridDim.x)
+    step.write(row, threadIdx.x, Expand::kThreads);
 }
 
 }  // namespace tilesieve::masks

@@ -27,10 +27,11 @@ struct KeySite {
 // The rows near a key's diagonal.
 struct Band {
   bool causal;
-  int window;  // kMaxTokens if there is none
+  int left = kMaxTokens;  // the sides of a query's window
+  int right = kMaxTokens;
 
   TS_PORTABLE Range rows(KeySite key) const {
-    return {key.diagonal() - (causal ? 0 : window - 1), key.diagonal() + window};
+    return {key.diagonal() - (causal ? 0 : right - 1), key.diagonal() + left};
   }
 };
 
@@ -70,7 +71,7 @@ struct WindowRule {
 
   TS_PORTABLE KeyBounds operator()(KeySite key) const {
     if (padding.holds(key)) return KeyBounds::hiding_all();
-    if (key.token < global_tokens) return key.seen_by(Band{band.causal, kMaxTokens}.rows(key));
+    if (key.token < global_tokens) return key.seen_by(Band{band.causal}.rows(key));
     const Range rows = band.rows(key);
     const bool has_global_rows = global_tokens > 0 && !band.causal;
     const int global_rows = has_global_rows ? global_tokens + key.query_length - key.key_length : 0;

@@ -83,15 +83,25 @@ struct Expand {
   static constexpr int kThreads = 256;
 
   Planes planes;
-  bool* visible;  // [planes, queries, keys]
+  BlockFlags flags;
+  int batch;
+  int heads;      // the flags may tell more entries and heads apart than the planes do
+  bool* visible;  // [batch, heads, queries, keys]
 
-  TS_PORTABLE int64_t rows() const { return int64_t{planes.count} * planes.query_length; }
+  TS_PORTABLE int64_t rows() const { return int64_t{batch} * heads * planes.query_length; }
   TS_PORTABLE int blocks() const { return at_most(rows(), 1 << 16); }
 
-  TS_PORTABLE void write(int plane, int query, int token) const {
-    const KeyBounds key = planes.bounds(plane)[token];
-    const int64_t row = int64_t{plane} * planes.query_length + query;
-    visible[row * planes.key_length + token] = !key.hides({query, query + 1});
+  // Writes every `step`th pair of a row.
+  TS_PORTABLE void write(int64_t row, int first_token, int step) const {
+    const auto query = static_cast<int>(row % planes.query_length);
+    const auto head = static_cast<int>(row / planes.query_length % heads);
+    const auto entry = static_cast<int>(row / planes.query_length / heads);
+    const int first_plane = planes.count == planes.heads ? 0 : entry * planes.heads;
+    const KeyBounds* keys = planes.bounds(first_plane + head / (heads / planes.heads));
+    for (int token = first_token; token < planes.key_length; token += step) {
+      visible[row * planes.key_length + token] =
+          !keys[token].hides({query, query + 1}) && !flags.hides(entry, head, query, token);
+    }
   }
 };
 

@@ -1,18 +1,36 @@
 """Attention masks. Build one on the device, once, and pass it to every layer.
 
-A `window` of w lets a query see the keys less than w positions away. Where `query_length` differs from the
-number of keys, positions are counted from the end. `device` defaults to that of a tensor argument, else to
-the current CUDA device if there is one, else to the CPU. `tokens` may be left out when a shape gives it or
-when the lengths are on the host.
+A `window` of w lets a query see the keys less than w positions away; a pair (left, right) limits those behind
+and those ahead separately, with None for no limit. Where `query_length` differs from the number of keys,
+positions are counted from the end. `device` defaults to that of a tensor argument, else to the current CUDA
+device if there is one, else to the CPU. `tokens` may be left out when a shape gives it or when the lengths
+are on the host.
 """
 
 import torch
 from torch import Tensor
 
-from tilesieve.torch._mask_arguments import Device, Values, as_tensor, pick_device, token_count
-from tilesieve.torch._masks import Mask
+from tilesieve.torch._mask_arguments import (
+    Device,
+    Values,
+    Window,
+    as_tensor,
+    pick_device,
+    token_count,
+    window_sides,
+)
+from tilesieve.torch._masks import Mask, with_blocks
 
-__all__ = ["Mask", "documents", "intervals", "key_padding", "prefix_lm", "shared_prompt", "sliding_window"]
+__all__ = [
+    "Mask",
+    "blocks",
+    "documents",
+    "intervals",
+    "key_padding",
+    "prefix_lm",
+    "shared_prompt",
+    "sliding_window",
+]
 
 
 def documents(
@@ -22,7 +40,7 @@ def documents(
     position_ids: Values | None = None,
     tokens: int | None = None,
     causal: bool = True,
-    window: int | None = None,
+    window: Window | None = None,
     keep: Values | None = None,
     device: Device | None = None,
 ) -> Mask:
@@ -52,14 +70,14 @@ def documents(
         else:
             tokens = token_count("lengths", lengths, rank=1, of_row=sum)
     storage = torch.ops.tilesieve.mask_documents.default(
-        lengths_, offsets_, position_ids_, keep_, tokens, causal, window, device
+        lengths_, offsets_, position_ids_, keep_, tokens, causal, *window_sides(window), device
     )
     return Mask(storage, tokens, tokens)
 
 
 def sliding_window(
     tokens: int,
-    window: int,
+    window: Window,
     *,
     causal: bool = True,
     global_tokens: int = 0,
@@ -72,7 +90,7 @@ def sliding_window(
     """
     queries = tokens if query_length is None else query_length
     storage = torch.ops.tilesieve.mask_sliding_window.default(
-        tokens, queries, window, causal, global_tokens, pick_device(device)
+        tokens, queries, *window_sides(window), causal, global_tokens, pick_device(device)
     )
     return Mask(storage, queries, tokens)
 
@@ -113,7 +131,7 @@ def key_padding(
     lengths: Values | None = None,
     tokens: int | None = None,
     causal: bool = False,
-    window: int | None = None,
+    window: Window | None = None,
     query_length: int | None = None,
     device: Device | None = None,
 ) -> Mask:
@@ -134,7 +152,7 @@ def key_padding(
         tokens = token_count("lengths", lengths, rank=1, of_row=max) if keep_ is None else keep_.shape[-1]
     queries = tokens if query_length is None else query_length
     storage = torch.ops.tilesieve.mask_key_padding.default(
-        keep_, lengths_, tokens, queries, causal, window, device
+        keep_, lengths_, tokens, queries, causal, *window_sides(window), device
     )
     return Mask(storage, queries, tokens)
 
@@ -156,3 +174,42 @@ def intervals(bounds: Tensor, *, causal: bool = False, query_length: int | None 
     storage = torch.ops.tilesieve.mask_intervals.default(bounds, causal, query_length, bounds.device)
     keys = bounds.shape[2]
     return Mask(storage, keys if query_length is None else query_length, keys)
+
+
+def blocks(
+    keep: Tensor,
+    mask: Mask | None = None,
+    *,
+    tokens: int | None = None,
+    causal: bool = False,
+    query_length: int | None = None,
+) -> Mask:
+    """Hide whole squares of 128 queries by 128 keys. Give `mask` or `tokens`.
+
+    Args:
+        keep: [batch, heads, ceil(queries / 128), ceil(keys / 128)], bool or integer, false or 0 for a hidden
+            square. A bool tensor is not copied, but read by every call that takes the mask.
+        mask: hides more pairs, and gives the lengths and the causality.
+        tokens: the number of keys.
+        causal: whether a query sees only the keys up to its own position.
+        query_length: the number of queries, if it is not `tokens`.
+    """
+    if not isinstance(keep, Tensor):
+        raise TypeError(f"keep is a {type(keep).__name__}, but must be a tensor")
+    if keep.is_floating_point() or keep.is_complex():
+        raise ValueError(f"keep is {keep.dtype}, but must be bool or an integer")
+    if keep.ndim != 4:
+        raise ValueError(
+            f"keep has shape {list(keep.shape)}, but must be [batch, heads, query blocks, key blocks]"
+        )
+    if mask is None:
+        if tokens is None:
+            raise ValueError("tokens is needed when there is no mask to give the lengths")
+        mask = sliding_window(
+            tokens, (None, None), causal=causal, query_length=query_length, device=keep.device
+        )
+    elif not isinstance(mask, Mask):
+        raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
+    elif tokens is not None or query_length is not None or causal:
+        raise ValueError("tokens, query_length or causal is given beside a mask, which carries its own")
+    return with_blocks(mask, keep.bool())

@@ -11,7 +11,7 @@ using attention::Access;
 
 attention::BackwardCall checked_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                                          const AttentionGradients& gradients) {
-  const attention::Problem problem = attention::checked_problem(inputs);
+  const attention::Problem problem = differentiable(attention::checked_problem(inputs));
   return {problem, checked_results(problem, outputs, Access::kRead), checked_gradients(problem, gradients)};
 }
 

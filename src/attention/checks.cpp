@@ -1,8 +1,10 @@
 #include "attention/checks.h"
 
+#include <bit>
 #include <cmath>
 #include <limits>
 
+#include "masks/check.h"
 #include "runtime/check.h"
 
 namespace tilesieve::attention {
@@ -68,7 +70,8 @@ MaskParams checked_mask(const Mask& mask, const Problem& problem) {
           .planes = data<const int>(storage),
           .batch_stride = batch == 1 ? 0 : heads * words,
           .plane_stride = words,
-          .heads_per_plane = static_cast<int>(problem.heads / heads)};
+          .heads_per_plane = static_cast<int>(problem.heads / heads),
+          .blocks = masks::checked_blocks(mask, problem.batch, problem.heads)};
 }
 
 void set_mask(Problem& problem, const AttentionInputs& inputs) {
@@ -84,10 +87,26 @@ void set_mask(Problem& problem, const AttentionInputs& inputs) {
   }
 }
 
+int checked_maxima_block(std::int64_t keys) {
+  require(keys >= 16 && keys <= kMaxTokens && std::has_single_bit(static_cast<std::uint64_t>(keys)),
+          "block_maxima is ", keys, ", but must be a power of two from 16 to ", kMaxTokens, ", or None");
+  return static_cast<int>(keys);
+}
+
+BlockMaxima checked_maxima(const Problem& problem, const std::optional<Tensor>& given) {
+  require(given.has_value() == (problem.maxima_block != 0),
+          "block_maxima must be given in both the inputs and the outputs, or in neither");
+  if (!given) return {};
+  const int blocks = ceil_div(problem.key_length, problem.maxima_block);
+  const std::int64_t sizes[] = {problem.batch, problem.heads, problem.query_length, blocks};
+  return {TensorChecks(problem).wide({"block_maxima", *given}, {sizes}, Access::kWrite), blocks,
+          std::countr_zero(static_cast<unsigned>(problem.maxima_block))};
+}
+
 }  // namespace
 
 Problem checked_problem(const AttentionInputs& inputs) {
-  const TensorChecks checks({"q", inputs.q});
+  const TensorChecks checks({"q", inputs.q}, /*takes_fp8=*/true);
   const OperandShape q = checked_shape({"q", inputs.q});
   const OperandShape k = checked_shape({"k", inputs.k});
   const OperandShape v = checked_shape({"v", inputs.v});
@@ -106,6 +125,15 @@ Problem checked_problem(const AttentionInputs& inputs) {
   problem.q = checks.operand({"q", inputs.q}, q, Access::kRead);
   problem.k = checks.operand({"k", inputs.k}, key_shape(problem, k.tokens), Access::kRead);
   problem.v = checks.operand({"v", inputs.v}, value_shape(problem, k.tokens), Access::kRead);
+  const DescaleFactors& descale = inputs.descale;
+  if (checks.fp8()) {
+    problem.fp8 = {checks.descale("q's descale", descale.q, q), checks.descale("k's descale", descale.k, k),
+                   checks.descale("v's descale", descale.v, v)};
+  } else {
+    require(!descale.q && !descale.k && !descale.v, "descale is given, but q has dtype ", inputs.q.dtype,
+            "; it is only for float8_e4m3fn");
+  }
+  if (inputs.block_maxima) problem.maxima_block = checked_maxima_block(*inputs.block_maxima);
   if (inputs.sink) {
     problem.sink = checked_like_sink({"sink", *inputs.sink}, problem, Access::kRead);
     problem.sink_stride = stride(*inputs.sink, 0);
@@ -117,7 +145,15 @@ Problem checked_problem(const AttentionInputs& inputs) {
 
 Results checked_results(const Problem& problem, const AttentionOutputs& outputs, Access access) {
   return {checked_like_out({"out", outputs.out}, problem, access),
-          checked_like_lse({"lse", outputs.lse}, problem, access)};
+          checked_like_lse({"lse", outputs.lse}, problem, access),
+          access == Access::kWrite ? checked_maxima(problem, outputs.block_maxima) : BlockMaxima{}};
+}
+
+Problem differentiable(Problem problem) {
+  require<Unsupported>(!problem.fp8,
+                       "q has dtype float8_e4m3fn, in which attention has no gradients; train in 16 bits");
+  problem.maxima_block = 0;
+  return problem;
 }
 
 Gradients checked_gradients(const Problem& problem, const AttentionGradients& gradients) {

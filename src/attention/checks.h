@@ -7,6 +7,8 @@ namespace tilesieve::attention {
 
 Problem checked_problem(const AttentionInputs& inputs);
 Results checked_results(const Problem& problem, const AttentionOutputs& outputs, Access access);
+// The problem as the backward pass takes it.
+Problem differentiable(Problem problem);
 Gradients checked_gradients(const Problem& problem, const AttentionGradients& gradients);
 
 inline OperandShape key_shape(const Problem& problem, int keys) {

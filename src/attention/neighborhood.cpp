@@ -13,7 +13,7 @@ using Target = attention::WindowProduct::Target;
 
 attention::BackwardCall checked_backward(const NeighborhoodInputs& inputs, const AttentionOutputs& outputs,
                                          const NeighborhoodGradients& gradients) {
-  const attention::Problem problem = attention::checked_problem(inputs);
+  const attention::Problem problem = differentiable(attention::checked_problem(inputs));
   return {problem, checked_results(problem, outputs, Access::kRead),
           checked_gradients(problem, inputs, gradients)};
 }

@@ -83,8 +83,8 @@ Neighborhood checked_grid(GridAxes axes) {
 
 Problem checked_problem(const NeighborhoodInputs& inputs) {
   const Neighborhood grid = checked_grid(inputs.axes);
-  Problem problem =
-      checked_problem(AttentionInputs{.q = inputs.q, .k = inputs.k, .v = inputs.v, .scale = inputs.scale});
+  Problem problem = checked_problem(AttentionInputs{
+      .q = inputs.q, .k = inputs.k, .v = inputs.v, .scale = inputs.scale, .descale = inputs.descale});
   check_tokens("q", problem.query_length, grid);
   check_tokens("k", problem.key_length, grid);
   problem.mask_kind = MaskKind::kNeighborhood;

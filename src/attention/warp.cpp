@@ -60,6 +60,7 @@ class Call {
                 .keys = {like_keys(problem.k, problem.v), like_keys(problem.extra_k, problem.extra_v)},
                 .out = like_out(results.out),
                 .lse = row_values(results.lse),
+                .maxima = results.maxima,
                 .sinks = sinks(problem),
                 .bias = {static_cast<const float*>(problem.bias)},
                 .scores = score_scale(problem),
@@ -108,6 +109,7 @@ class Call {
                       .mask = problem_.mask_kind,
                       .score_form = score_form(problem_),
                       .biased = problem_.bias != nullptr,
+                      .records_maxima = problem_.maxima_block != 0,
                       .piece_bytes = layout_.piece_bytes()},
                      tokens, device_);
   }

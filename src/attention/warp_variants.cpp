@@ -5,6 +5,7 @@
 #include <set>
 
 #include "attention/spelling.h"
+#include "attention/widening.h"
 #include "runtime/check.h"
 
 namespace tilesieve::attention::warp {
@@ -47,7 +48,8 @@ int sum_registers(const SweepShape& shape) {
 // For addresses, operands and the walk.
 int other_registers(const Demand& demand) {
   return 60 + (demand.rank > 0 ? 8 * demand.rank - 8 : 0) + (demand.biased ? 24 : 0) +
-         (demand.element == ElementType::kFloat32 ? 40 : 0) + (demand.piece_bytes < 16 ? 24 : 0);
+         (demand.records_maxima ? 16 : 0) + (demand.element == ElementType::kFloat32 ? 40 : 0) +
+         (demand.piece_bytes < 16 ? 24 : 0);
 }
 
 int blocks_with(int registers, const SweepShape& shape) {
@@ -102,6 +104,7 @@ runtime::KernelSpec SweepVariant::spec() const {
   if (value_size != head_size) name += concat(".v", value_size);
   name += concat('.', spell(mask).label, rank > 0 ? concat(rank) : "",
                  biased ? ".bias" : spell(score_form).label);
+  if (records_maxima) name += ".maxima";
   if (piece_bytes != 16) name += concat(".piece", piece_bytes);
   return {
       .name = concat(name, ".t", shape.own_rows(), 'x', chunk, one_stage ? ".one_stage" : "",
@@ -114,9 +117,10 @@ runtime::KernelSpec SweepVariant::spec() const {
                        "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ",
                        element_bytes, ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices,
                        ", ", warps, ", ", warp_tiles, ", ", chunk, ", ", resident, ", ", biased, ", ",
-                       one_stage, ", ", paired, "};\n",                   //
-                       "  using Element = ", spell(element).code, ";\n",  //
-                       "  using Walk = ", walk, ", kShape>;\n",           //
+                       one_stage, ", ", paired, "};\n",                                     //
+                       "  using Element = ", spell(element).code, ";\n",                    //
+                       "  using Walk = ", walk, ", kShape>;\n",                             //
+                       "  static constexpr bool kRecordsMaxima = ", records_maxima, ";\n",  //
                        "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
       .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
 }
@@ -136,7 +140,7 @@ SweepVariant variant_for(const Demand& demand, int max_shared_bytes) {
                                 " and a value size of ", demand.value_size, " in ", demand.element, " need ",
                                 bytes(shapes.back()), " bytes of shared memory, but this GPU has ",
                                 max_shared_bytes);
-  return {*best, demand.element, demand.mask, demand.rank, demand.score_form};
+  return {*best, demand.element, demand.mask, demand.rank, demand.score_form, demand.records_maxima};
 }
 
 SweepShape in_one_stage(SweepShape shape, const Demand& demand) {
@@ -177,8 +181,9 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
     add(fused, {.element = element, .head_size = 128, .mask = kNeighborhood, .rank = 3});
   }
   add(fused, {.element = kFloat32, .head_size = 32, .mask = kNeighborhood, .rank = 2, .narrow = true});
+  add({Sweep::kForward}, {.element = kBFloat16, .head_size = 128, .mask = kCausal, .records_maxima = true});
 
-  std::vector<runtime::KernelSpec> specs;
+  std::vector<runtime::KernelSpec> specs = {WidenVariant::spec()};
   std::ranges::transform(variants, std::back_inserter(specs), &SweepVariant::spec);
   return specs;
 }

@@ -21,6 +21,7 @@ struct Demand {
   bool narrow = false;  // so few others for each token that moving them takes longer than multiplying
   ScoreForm score_form = ScoreForm::kScaled;
   bool biased = false;
+  bool records_maxima = false;
   int piece_bytes = 16;
 };
 
@@ -30,6 +31,7 @@ struct SweepVariant {
   MaskKind mask;
   int rank;
   ScoreForm score_form;
+  bool records_maxima;
 
   auto operator<=>(const SweepVariant&) const = default;
 

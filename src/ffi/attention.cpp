@@ -1,4 +1,4 @@
-// Exports for masked attention. Each takes the same ten inputs, then its own arguments.
+// Exports for masked attention. Each takes the same inputs, then its own arguments.
 #include "tilesieve/attention.h"
 
 #include "ffi/attention.h"
@@ -13,23 +13,28 @@ struct WithInputs;
 template <class Result, class... Rest, Result (*Function)(const AttentionInputs&, Rest...)>
 struct WithInputs<Function> {
   static Result call(TensorView q, TensorView k, TensorView v, const OptionalTensor& sink,
-                     const OptionalTensor& mask, std::int64_t mask_queries, std::int64_t mask_keys,
+                     const OptionalTensor& mask, const OptionalTensor& blocks,
+                     const OptionalTensor& q_descale, const OptionalTensor& k_descale,
+                     const OptionalTensor& v_descale, std::int64_t mask_queries, std::int64_t mask_keys,
                      bool causal, const Optional<double>& scale, const Optional<double>& softcap,
-                     Rest... rest) {
+                     const Optional<std::int64_t>& block_maxima, Rest... rest) {
     AttentionInputs inputs = {.q = view(q),
                               .k = view(k),
                               .v = view(v),
                               .causal = causal,
                               .scale = value_of(scale),
                               .softcap = value_of(softcap),
-                              .sink = view(sink)};
-    if (const auto storage = view(mask)) inputs.mask = Mask{*storage, mask_queries, mask_keys};
+                              .sink = view(sink),
+                              .descale = {view(q_descale), view(k_descale), view(v_descale)},
+                              .block_maxima = value_of(block_maxima)};
+    if (const auto storage = view(mask)) inputs.mask = Mask{*storage, mask_queries, mask_keys, view(blocks)};
     return Function(inputs, rest...);
   }
 };
 
-void forward(const AttentionInputs& inputs, TensorView out, TensorView lse, TensorView workspace) {
-  attention_forward(inputs, {view(out), view(lse)}, workspace_beside(inputs.q, workspace),
+void forward(const AttentionInputs& inputs, TensorView out, TensorView lse,
+             const OptionalTensor& block_maxima, TensorView workspace) {
+  attention_forward(inputs, {view(out), view(lse), view(block_maxima)}, workspace_beside(inputs.q, workspace),
                     current_stream(inputs.q.device));
 }
 

@@ -7,7 +7,8 @@ namespace tilesieve::ffi {
 
 using OptionalTensor = Optional<TensorView>;
 
-inline std::optional<double> value_of(const Optional<double>& number) {
+template <class T>
+std::optional<T> value_of(const Optional<T>& number) {
   return number.has_value() ? std::optional(number.value()) : std::nullopt;
 }
 

@@ -20,14 +20,16 @@ masks::Description intervals(const TensorView& bounds, bool causal, MaybeCount q
 }
 
 masks::Description documents(MaybeTensor lengths, MaybeTensor offsets, MaybeTensor position_ids,
-                             MaybeTensor keep, int64_t tokens, bool causal, MaybeCount window) {
-  return masks::Documents{view(lengths), view(offsets), view(position_ids), tokens,
-                          causal,        count(window), view(keep)};
+                             MaybeTensor keep, int64_t tokens, bool causal, MaybeCount left,
+                             MaybeCount right) {
+  return masks::Documents{view(lengths), view(offsets), view(position_ids),
+                          tokens,        causal,        {count(left), count(right)},
+                          view(keep)};
 }
 
-masks::Description sliding_window(int64_t tokens, int64_t query_length, int64_t window, bool causal,
-                                  int64_t global_tokens) {
-  return masks::SlidingWindow{tokens, window, causal, global_tokens, query_length};
+masks::Description sliding_window(int64_t tokens, int64_t query_length, MaybeCount left, MaybeCount right,
+                                  bool causal, int64_t global_tokens) {
+  return masks::SlidingWindow{tokens, {count(left), count(right)}, causal, global_tokens, query_length};
 }
 
 masks::Description prefix_lm(const TensorView& prefix_lengths, const TensorView& lengths, int64_t tokens) {
@@ -39,8 +41,9 @@ masks::Description shared_prompt(const TensorView& groups, int64_t tokens) {
 }
 
 masks::Description key_padding(MaybeTensor keep, MaybeTensor lengths, int64_t tokens, int64_t query_length,
-                               bool causal, MaybeCount window) {
-  return masks::KeyPadding{view(keep), view(lengths), tokens, causal, count(window), query_length};
+                               bool causal, MaybeCount left, MaybeCount right) {
+  return masks::KeyPadding{view(keep),  view(lengths), tokens, causal, {count(left), count(right)},
+                           query_length};
 }
 
 // The two exports of a builder, which both take the arguments of its description.
@@ -63,8 +66,10 @@ struct Builder<Describe> {
   }
 };
 
-void expand(const TensorView& storage, int64_t query_length, int64_t key_length, const TensorView& visible) {
-  masks::expand({view(storage), query_length, key_length}, view(visible), current_stream(storage.device()));
+void expand(const TensorView& storage, MaybeTensor blocks, int64_t query_length, int64_t key_length,
+            const TensorView& visible) {
+  masks::expand({view(storage), query_length, key_length, view(blocks)}, view(visible),
+                current_stream(storage.device()));
 }
 
 }  // namespace

@@ -31,8 +31,10 @@ template <class Result, class... Rest, Result (*Function)(const NeighborhoodInpu
 struct WithInputs<Function> {
   static Result call(TensorView q, TensorView k, TensorView v, const OptionalTensor& bias,
                      const OptionalTensor& extra_k, const OptionalTensor& extra_v,
-                     const OptionalTensor& key_mask, const OptionalTensor& extra_mask, const Numbers& axes,
-                     const Optional<double>& scale, Rest... rest) {
+                     const OptionalTensor& key_mask, const OptionalTensor& extra_mask,
+                     const OptionalTensor& q_descale, const OptionalTensor& k_descale,
+                     const OptionalTensor& v_descale, const Numbers& axes, const Optional<double>& scale,
+                     Rest... rest) {
     return Function({.q = view(q),
                      .k = view(k),
                      .v = view(v),
@@ -42,7 +44,8 @@ struct WithInputs<Function> {
                      .key_mask = view(key_mask),
                      .extra_k = view(extra_k),
                      .extra_v = view(extra_v),
-                     .extra_mask = view(extra_mask)},
+                     .extra_mask = view(extra_mask),
+                     .descale = {view(q_descale), view(k_descale), view(v_descale)}},
                     rest...);
   }
 };

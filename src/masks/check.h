@@ -1,6 +1,7 @@
 // Refuses a bad description, naming the argument at fault.
 #pragma once
 
+#include "masks/mask.h"
 #include "tilesieve/mask.h"
 
 namespace tilesieve::masks {
@@ -16,5 +17,8 @@ Requirements check(const Description& description, const Destination& destinatio
 
 // Holds `storage` to what Mask says of it.
 void check_storage(const Mask& mask);
+
+// The mask's blocks, if it has any, as so many batch entries and query heads read them.
+BlockFlags checked_blocks(const Mask& mask, int64_t batch, int64_t heads);
 
 }  // namespace tilesieve::masks

@@ -64,8 +64,8 @@ void Cpu::run(const Schedule& step) {
 }
 
 void Cpu::run(const Expand& step) {
-  for_each_tile(step.planes.count, step.planes.query_length, [&](int plane, int query) {
-    for (int token = 0; token < step.planes.key_length; ++token) step.write(plane, query, token);
+  for_each_tile(step.batch * step.heads, step.planes.query_length, [&](int plane, int query) {
+    step.write(int64_t{plane} * step.planes.query_length + query, 0, 1);
   });
 }
 

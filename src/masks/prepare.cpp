@@ -1,5 +1,6 @@
 // Turns a checked description into the steps of kernels/masks/steps.h, and runs them on the mask's device.
 #include <algorithm>
+#include <numeric>
 
 #include "masks/check.h"
 #include "masks/cpu.h"
@@ -13,8 +14,9 @@ namespace {
 using runtime::require;
 using runtime::shape;
 
-Band band(bool causal, std::optional<int64_t> window) {
-  return {causal, at_most(window.value_or(kMaxTokens), kMaxTokens)};
+Band band(bool causal, const Window& window) {
+  const auto reach = [](Window::Side side) { return at_most(side.value_or(kMaxTokens), kMaxTokens); };
+  return {causal, reach(window.left), reach(window.right)};
 }
 
 int last_size(const Tensor& tensor) { return static_cast<int>(size_from_end(tensor, 1)); }
@@ -25,6 +27,15 @@ Planes planes_of(const Mask& mask) {
           .heads = static_cast<int>(mask.storage.shape[1]),
           .query_length = static_cast<int>(mask.query_length),
           .key_length = static_cast<int>(mask.key_length)};
+}
+
+// The batch entries and heads that the storage and the blocks together tell apart.
+std::array<int64_t, 2> distinct_masks(const Mask& mask) {
+  const int64_t batch = mask.storage.shape[0];
+  const int64_t heads = mask.storage.shape[1];
+  if (!mask.blocks) return {batch, heads};
+  return {batch == 1 ? size_from_end(*mask.blocks, 4) : batch,
+          std::lcm(heads, size_from_end(*mask.blocks, 3))};
 }
 
 // Runner is Cpu or Gpu.
@@ -126,14 +137,17 @@ Mask prepare(const Description& description, const Tensor& storage, Workspace wo
 void expand(const Mask& mask, const Tensor& visible, Stream stream) {
   check_storage(mask);
   const Tensor& storage = mask.storage;
-  const std::array pairs = {storage.shape[0], storage.shape[1], mask.query_length, mask.key_length};
+  const auto [batch, heads] = distinct_masks(mask);
+  const BlockFlags flags = checked_blocks(mask, batch, heads);
+  const std::array pairs = {batch, heads, mask.query_length, mask.key_length};
   require(visible.dtype == runtime::kBool && shape(visible) == runtime::Shape{pairs} &&
               visible.device == storage.device && runtime::is_contiguous(visible),
           "visible is ", visible.dtype, " ", shape(visible), " on ", visible.device,
           ", but must be contiguous bool ", runtime::Shape{pairs}, " on ", storage.device);
 
-  with_runner(storage.device, stream,
-              [&](const auto& runner) { runner.run(Expand{planes_of(mask), runtime::data<bool>(visible)}); });
+  const Expand step = {planes_of(mask), flags, static_cast<int>(batch), static_cast<int>(heads),
+                       runtime::data<bool>(visible)};
+  with_runner(storage.device, stream, [&](const auto& runner) { runner.run(step); });
 }
 
 }  // namespace tilesieve::masks

@@ -1,6 +1,7 @@
 #include "runtime/device.h"
 
 #include <array>
+#include <bit>
 
 #include "runtime/check.h"
 #include "runtime/driver.h"
@@ -60,6 +61,14 @@ void zero_async(void* pointer, std::size_t bytes, Stream stream) {
   check_driver(driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(pointer), 0, bytes,
                                         static_cast<CUstream>(stream)),
                "zero device memory");
+}
+
+void fill_async(float* pointer, std::size_t count, float value, Stream stream) {
+  if (count == 0) return;
+  check_driver(
+      driver().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(pointer), std::bit_cast<unsigned>(value), count,
+                                static_cast<CUstream>(stream)),
+      "fill device memory");
 }
 
 bool is_capturing(Stream stream) {

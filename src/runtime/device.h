@@ -44,8 +44,9 @@ class ContextGuard {
   CUctx_st* previous_ = nullptr;
 };
 
-// These three need a ContextGuard.
+// These four need a ContextGuard.
 void zero_async(void* pointer, std::size_t bytes, Stream stream);
+void fill_async(float* pointer, std::size_t count, float value, Stream stream);
 bool is_capturing(Stream stream);
 // Waits for the stream, which therefore must not be capturing. For the debug switch's checks.
 void copy_to_host(void* destination, const void* source, std::size_t bytes, Stream stream);

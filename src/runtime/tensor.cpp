@@ -36,6 +36,12 @@ std::ostream& print(std::ostream& out, DLDataType type) {
       return out << "complex" << bits;
     case kDLOpaqueHandle:
       return out << "handle";
+    case kDLFloat8_e4m3fn:
+      return out << "float8_e4m3fn";
+    case kDLFloat8_e4m3fnuz:
+      return out << "float8_e4m3fnuz";
+    case kDLFloat8_e5m2:
+      return out << "float8_e5m2";
     default:  // IEEE, and the many narrow formats
       return out << "float" << bits;
   }

@@ -94,7 +94,7 @@ def check(results, q, k, v, visible=None, **problem):
         # Our LSE is wide, so PyTorch's is no yardstick for it.
         if name != "lse" and (_distance(actual, exact[name]) > allowed).any():
             allowed = allowed.maximum(2 * _distance(plain()[name], exact[name]).nan_to_num(0, 0))
-        faults += _describe_faults(name, actual, exact[name], allowed)
+        faults += describe_faults(name, actual, exact[name], allowed)
     assert not faults, "\n".join(["attention differs from float64:", *faults])
 
 
@@ -270,7 +270,7 @@ def _distance(actual, exact):
     return (actual - exact).masked_fill(actual == exact, 0).norm(dim=-1)
 
 
-def _describe_faults(name, actual, exact, allowed):
+def describe_faults(name, actual, exact, allowed):
     error = _distance(actual, exact)
     wrong = ~(error <= allowed)
     if not wrong.any():

@@ -93,7 +93,7 @@ def test_a_gradient_beyond_float16_becomes_infinite():
 @pytest.mark.parametrize("workers", [1, 64])
 def test_scratch_for_a_million_tokens_is_linear(workers):
     x = torch.empty(1, 2**20, 4, 128)  # never touched
-    inputs = x, x, x, None, None, 0, 0, True, None, None
+    inputs = x, x, x, *[None] * 6, 0, 0, True, None, None, None
     library().set_worker_count(workers)
     assert library().attention_forward_workspace(*inputs) < workers * 2**20
     outputs = x, torch.empty(1, 4, 2**20), x, None, x, x, x, None

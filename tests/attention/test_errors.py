@@ -26,7 +26,7 @@ FAULTS = {
     "q has shape [10, 4, 64]...[batch, tokens, heads, size]": lambda q, k: {"q": q[0]},
     "k has shape [1, 2, 12, 2, 64]": lambda q, k: {"k": k[None]},
     "v has shape []": lambda q, k: {"v": k.sum()},
-    "q has dtype int32...float16, bfloat16, float32 or float64": lambda q, k: {"q": q.int()},
+    "q has dtype int32...float8_e4m3fn, float16, bfloat16, float32 or float64": lambda q, k: {"q": q.int()},
     "k has dtype float16, but must be bfloat16": lambda q, k: {"k": k.half()},
     "v has dtype float32, but must be bfloat16": lambda q, k: {"v": k.float()},
     "k has shape [1, 12, 2, 64], but must be [2, 12, 2, 64]": lambda q, k: {"k": k[:1]},
@@ -106,7 +106,7 @@ def test_storage_that_is_no_prepared_mask_is_refused(data):
 
 
 def test_the_library_checks_what_the_caller_allocates(data):
-    inputs = data.q, data.k, data.v, None, None, 0, 0, False, None, None
+    inputs = data.q, data.k, data.v, *[None] * 6, 0, 0, False, None, None, None
     out, lse = torch.empty_like(data.q), data.q.new_empty(2, 4, 10, dtype=torch.float32)
     workspace = data.q.new_empty(library().attention_forward_workspace(*inputs) + 1, dtype=torch.uint8)
     for message, outputs in {
@@ -119,7 +119,7 @@ def test_the_library_checks_what_the_caller_allocates(data):
         if message.startswith("workspace") and len(workspace) == 1:
             continue  # the warp-level forward pass needs none
         with raises(message):
-            library().attention_forward(*inputs, *outputs)
+            library().attention_forward(*inputs, *outputs[:2], None, outputs[2])
 
     backward = torch.ops.tilesieve.attention_backward
     with raises("d_out has shape [2, 9, 4, 64]"):

@@ -24,8 +24,8 @@ def _fresh_compiler():
 
 
 def operator_inputs(data, mask):
-    mask_arguments = (None, 0, 0) if mask is None else (mask._storage, mask.query_length, mask.key_length)
-    return data.q, data.k, data.v, data.sink, *mask_arguments, mask is None, None, None
+    storage, *lengths = (None, 0, 0) if mask is None else (mask._storage, mask.query_length, mask.key_length)
+    return data.q, data.k, data.v, data.sink, storage, *[None] * 4, *lengths, mask is None, None, None, None
 
 
 @pytest.mark.parametrize("extras", [False, True])
@@ -36,7 +36,7 @@ def test_opcheck(device, extras):
         data.with_sink().with_d_lse()
         data.q = data.q.transpose(1, 2).contiguous().transpose(1, 2)
     inputs = operator_inputs(data, mask)
-    torch.library.opcheck(BACKWARD, (*FORWARD(*inputs), data.d_out, data.d_lse, extras, *inputs))
+    torch.library.opcheck(BACKWARD, (*FORWARD(*inputs)[:2], data.d_out, data.d_lse, extras, *inputs))
     for leaf in inputs[: 4 if extras else 3]:
         leaf.requires_grad_()
     torch.library.opcheck(FORWARD, inputs)
@@ -217,7 +217,7 @@ def test_both_passes_from_fresh_threads(device):
     data = Data(device, 150, heads=2)
     inputs = operator_inputs(data, None)
     data.run(causal=True)  # leaves memory in PyTorch's cache, so that allocating binds no context either
-    out, lse = in_fresh_thread(FORWARD, *inputs)
+    out, lse, _ = in_fresh_thread(FORWARD, *inputs)
     gradients = in_fresh_thread(BACKWARD, out, lse, data.d_out, None, False, *inputs)
     data.compare({"out": out, **dict(zip(["d_q", "d_k", "d_v"], gradients[:3], strict=True))}, causal=True)
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -134,6 +135,11 @@ CUresult cuStreamSynchronize(CUstream) {
 
 CUresult cuMemsetD8Async(CUdeviceptr pointer, unsigned char value, size_t bytes, CUstream) {
   std::memset(reinterpret_cast<void*>(pointer), value, bytes);
+  return unless(current == nullptr, CUDA_ERROR_INVALID_CONTEXT);
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr pointer, unsigned value, size_t count, CUstream) {
+  std::fill_n(reinterpret_cast<unsigned*>(pointer), count, value);
   return unless(current == nullptr, CUDA_ERROR_INVALID_CONTEXT);
 }
 

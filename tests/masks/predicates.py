@@ -13,8 +13,11 @@ def band(queries, keys, causal, window=None):
     visible = torch.ones(queries, keys, dtype=torch.bool)
     if causal:
         visible &= key <= query
-    if window is not None:
-        visible &= (query - key).abs() < window
+    left, right = window if isinstance(window, tuple) else (window, window)
+    if left is not None:
+        visible &= query - key < left
+    if right is not None:
+        visible &= key - query < right
     return visible
 
 
@@ -63,6 +66,10 @@ def intervals(bounds, causal, queries):
         case False, 4:
             hidden = ((column[0] <= row) & (row < column[1])) | ((column[2] <= row) & (row < column[3]))
     return ~hidden & band(queries, bounds.shape[2], causal)
+
+
+def blocks(keep, queries, keys):
+    return keep[:, :, torch.arange(queries)[:, None] // 128, torch.arange(keys) // 128] != 0
 
 
 def assert_shows(mask, visible, device):

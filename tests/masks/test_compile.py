@@ -19,11 +19,11 @@ def compiled(function, backend="aot_eager"):
 
 OPERATOR_ARGUMENTS = {
     "mask_intervals": lambda t: (t([[[[3], [2], [4]]] * 2] * 3), True, 200),
-    "mask_documents": lambda t: (t([100, 90]), None, None, t([[1] * 200] * 3), 200, True, 50),
-    "mask_sliding_window": lambda t: (300, 130, 20, False, 4),
+    "mask_documents": lambda t: (t([100, 90]), None, None, t([[1] * 200] * 3), 200, True, 50, 50),
+    "mask_sliding_window": lambda t: (300, 130, 20, None, False, 4),
     "mask_prefix_lm": lambda t: (t([1, 2]), t([[70, 80], [3, 4]]), 150),
     "mask_shared_prompt": lambda t: (t([[[2, 3, 4], [5, 6, 0]]] * 4), 129),
-    "mask_key_padding": lambda t: (None, t([5, 140]), 140, 3, True, None),
+    "mask_key_padding": lambda t: (None, t([5, 140]), 140, 3, True, None, None),
 }
 
 
@@ -37,7 +37,7 @@ def test_builders_pass_opcheck(device, name):
 
 def test_expansion_passes_opcheck(device):
     mask = masks.sliding_window(130, 4, query_length=9, device=device)
-    torch.library.opcheck(torch.ops.tilesieve.mask_expand, (mask._storage, 9, 130))
+    torch.library.opcheck(torch.ops.tilesieve.mask_expand, (mask._storage, None, 9, 130))
 
 
 LAYOUTS = [[100, 50, 7], [20, 130, 7], [300, 400, 90, 11], [5, 6]]

@@ -34,7 +34,7 @@ def test_any_number_of_threads_gives_the_same_bits(batch, kv_heads):
 
 def test_scratch_does_not_grow_with_the_window():
     x = torch.empty(1, 2**20, 4, 128)  # never touched
-    inputs = x, x, x, *[None] * 5, 2 * [1024, 512, 1, 1, False], None
+    inputs = x, x, x, *[None] * 8, 2 * [1024, 512, 1, 1, False], None
     library().set_worker_count(4)
     assert library().neighborhood_forward_workspace(*inputs) < 2**20
     outputs = x, torch.empty(1, 4, 2**20), x, None, x, x, x, None, None, None

@@ -150,10 +150,10 @@ def test_the_library_checks_what_python_never_gets_wrong():
     with raises("scores is written, so it must be contiguous"):
         native.neighborhood_scores(axis, x, x, x[..., :3])
     with raises("k has 5 tokens, but the grid has 6"):
-        native.neighborhood_forward_workspace(x, x[:, 1:], x[:, 1:], *[None] * 5, axis, None)
+        native.neighborhood_forward_workspace(x, x[:, 1:], x[:, 1:], *[None] * 8, axis, None)
     with raises("bias must be contiguous"):
-        native.neighborhood_forward_workspace(x, x, x, torch.zeros(5, 2).T, *[None] * 4, axis, None)
-    inputs, usual = (x, x, x, None, x, x, None, None, axis, None), (x, lse, x, None, x, x, x)
+        native.neighborhood_forward_workspace(x, x, x, torch.zeros(5, 2).T, *[None] * 7, axis, None)
+    inputs, usual = (x, x, x, None, x, x, *[None] * 5, axis, None), (x, lse, x, None, x, x, x)
     with raises("d_bias is given, but there is no bias"):
         native.neighborhood_backward_workspace(*inputs, *usual, torch.zeros(2, 5), x, x, False)
     with raises("d_extra_k and d_extra_v must be given"):

@@ -48,7 +48,19 @@ def test_opcheck(device, everything):
     if everything:
         data.extra_mask[:, 0] = True  # opcheck cannot compare gradients through an lse of -inf
     q, k, v, d_out, key_mask = map(data.on_grid, (data.q, data.k, data.v, data.d_out, data.key_mask))
-    inputs = q, k, v, data.bias, data.extra_k, data.extra_v, key_mask, data.extra_mask, *WINDOWS, None
+    inputs = (
+        q,
+        k,
+        v,
+        data.bias,
+        data.extra_k,
+        data.extra_v,
+        key_mask,
+        data.extra_mask,
+        *[None] * 3,
+        *WINDOWS,
+        None,
+    )
     d_lse = data.d_lse.unflatten(2, GRID.shape) if everything else None
     # A GPU adds the bias's gradient up in no fixed order.
     tolerance = {"rtol": 1e-2, "atol": 1e-3} if device == "cuda" else {}

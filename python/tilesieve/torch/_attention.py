@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
 
 from tilesieve.torch._library import library_for
 from tilesieve.torch._masks import Mask
-from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
+from tilesieve.torch._operands import (
+    DESCALE_SCHEMA,
+    Descale,
+    autocast,
+    autocast_dtype,
+    descale_tensors,
+    output_dtype,
+    require_tensor,
+    wide_dtype,
+)
 from tilesieve.torch._operator import Pass
 from tilesieve.torch._passes import register, run_backward
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Results = tuple[Tensor, Tensor, Tensor | None]
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+class _Options(TypedDict, total=False):
+    causal: bool
+    scale: float | None
+    sink: Tensor | None
+    softcap: float | None
+    descale: Descale | None
 
 
 @overload
@@ -23,11 +44,9 @@ def attention(
     v: Tensor,
     mask: Mask | None = ...,
     *,
-    causal: bool = ...,
-    scale: float | None = ...,
-    sink: Tensor | None = ...,
-    softcap: float | None = ...,
     return_lse: Literal[False] = ...,
+    block_maxima: None = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 @overload
 def attention(
@@ -36,11 +55,9 @@ def attention(
     v: Tensor,
     mask: Mask | None = ...,
     *,
-    causal: bool = ...,
-    scale: float | None = ...,
-    sink: Tensor | None = ...,
-    softcap: float | None = ...,
     return_lse: Literal[True],
+    block_maxima: None = ...,
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -49,12 +66,21 @@ def attention(
     v: Tensor,
     mask: Mask | None = ...,
     *,
-    causal: bool = ...,
-    scale: float | None = ...,
-    sink: Tensor | None = ...,
-    softcap: float | None = ...,
     return_lse: bool,
+    block_maxima: None = ...,
+    **options: Unpack[_Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = ...,
+    *,
+    return_lse: bool = ...,
+    block_maxima: int,
+    **options: Unpack[_Options],
+) -> tuple[Tensor, ...]: ...
 def attention(
     q: Tensor,
     k: Tensor,
@@ -65,8 +91,10 @@ def attention(
     scale: float | None = None,
     sink: Tensor | None = None,
     softcap: float | None = None,
+    descale: Descale | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+    block_maxima: int | None = None,
+) -> Tensor | tuple[Tensor, ...]:
     """Return softmax(scale * q k^T) v over the visible pairs. A query that sees no key gives zeros.
 
     Args:
@@ -78,13 +106,19 @@ def attention(
         scale: size ** -0.5 by default.
         sink: [heads], of any floating type: one more logit in each row's softmax, with no value.
         softcap: Turns each scaled score s into softcap * tanh(s / softcap).
+        descale: What q, k and v are multiplied by if they are float8_e4m3fn. Each is None, a float, or a
+            float32 tensor that broadcasts to [batch, its heads]. The result is bfloat16, with no gradient.
         return_lse: Also return the logarithm of each softmax's denominator, the sink included, as
             [batch, heads, queries] in float32 (float64 for float64 inputs). It is differentiable.
+        block_maxima: Also return, last, the largest visible score in each block of so many keys, a power of
+            two from 16: [batch, heads, queries, blocks] in the dtype of the lse, -inf where none is visible.
     """
     if mask is None:
-        mask_arguments: tuple[Tensor | None, int, int] = None, 0, 0
+        mask_tensors: tuple[Tensor | None, Tensor | None] = None, None
+        mask_lengths = 0, 0
     elif isinstance(mask, Mask):
-        mask_arguments = mask._storage, mask.query_length, mask.key_length
+        mask_tensors = mask._storage, mask._blocks
+        mask_lengths = mask.query_length, mask.key_length
     else:
         raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
     for name, x in ("q", q), ("k", k), ("v", v), ("sink", q if sink is None else sink):
@@ -95,14 +129,23 @@ def attention(
     if sink is not None and sink.is_floating_point():
         sink = sink.to(wide_dtype(q))
 
-    results = _call(q, k, v, sink, *mask_arguments, causal, scale, softcap)
-    return results if return_lse else results[0]
+    factors = descale_tensors(descale, q)
+    out, lse, maxima = _call(
+        q, k, v, sink, *mask_tensors, *factors, *mask_lengths, causal, scale, softcap, block_maxima
+    )
+    if maxima is None:
+        return (out, lse) if return_lse else out
+    return (out, lse, maxima) if return_lse else (out, maxima)
 
 
-def _empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_results(q: Tensor, v: Tensor, maxima_block: int | None) -> _Results:
     batch, queries, heads, _ = q.shape
-    out = q.new_empty(batch, queries, heads, v.shape[3])
-    return out, q.new_empty(batch, heads, queries, dtype=wide_dtype(q))
+    _, keys, _, value_size = v.shape
+    out = q.new_empty(batch, queries, heads, value_size, dtype=output_dtype(q))
+    lse = q.new_empty(batch, heads, queries, dtype=wide_dtype(q))
+    if not maxima_block:
+        return out, lse, None
+    return out, lse, lse.new_empty(batch, heads, queries, (keys + maxima_block - 1) // maxima_block)
 
 
 def _empty_gradients(lse: Tensor, sink_gradient: bool, q: Tensor, k: Tensor, v: Tensor) -> _Gradients:
@@ -111,11 +154,11 @@ def _empty_gradients(lse: Tensor, sink_gradient: bool, q: Tensor, k: Tensor, v: 
     return q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape), d_sink
 
 
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+def _forward(*inputs: Any) -> _Results:
     q, _, v = inputs[:3]
     native = library_for(q)
     workspace = q.new_empty(native.attention_forward_workspace(*inputs), dtype=torch.uint8)
-    results = _empty_results(q, v)
+    results = _empty_results(q, v, inputs[-1])
     native.attention_forward(*inputs, *results, workspace)
     return results
 
@@ -130,11 +173,11 @@ def _backward(
     return gradients
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> _Results:
     for name, x in ("q", q), ("k", k), ("v", v):
         if x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}, but must be [batch, tokens, heads, size]")
-    return _empty_results(q, v)
+    return _empty_results(q, v, others[-1])
 
 
 def _fake_backward(
@@ -145,17 +188,17 @@ def _fake_backward(
 
 # The library's functions take these in the same order.
 _INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? mask, SymInt mask_queries, SymInt mask_keys, "
-    "bool causal, float? scale, float? softcap"
+    f"Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? mask, Tensor? mask_blocks, {DESCALE_SCHEMA}, "
+    "SymInt mask_queries, SymInt mask_keys, bool causal, float? scale, float? softcap, int? block_maxima"
 )
 _call = register(
     "attention",
-    Pass(f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward),
+    Pass(f"({_INPUTS}) -> (Tensor, Tensor, Tensor?)", _forward, _fake_forward),
     Pass(
         f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool sink_gradient, {_INPUTS})"
         " -> (Tensor, Tensor, Tensor, Tensor?)",
         _backward,
         _fake_backward,
     ),
-    tensor_inputs=5,
+    tensor_inputs=9,
 )

@@ -8,7 +8,7 @@ from tilesieve.torch._attention import attention
 from tilesieve.torch._grid import Bools, Ints, flat, grid_of, require_grid
 from tilesieve.torch._merge import merge_attentions
 from tilesieve.torch._neighborhood import neighborhood_attention
-from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor
+from tilesieve.torch._operands import Descale, autocast, autocast_dtype, require_tensor
 
 
 def joint_attention(
@@ -25,6 +25,7 @@ def joint_attention(
     dilation: Ints = 1,
     causal: Bools = False,
     scale: float | None = None,
+    descale: Descale | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return (out, text_out). A visual query sees its window and the text, and a text query sees everything.
 
@@ -35,6 +36,7 @@ def joint_attention(
         text_k: [batch, text, kv heads, size].
         text_v: [batch, text, kv heads, value size].
         text_mask: bool [batch, text], false for padding. No query sees a padding token.
+        descale: Each factor serves the visual tensor and the text's.
     """
     grid = grid_of("q", q)
     require_grid("k", k, grid)
@@ -55,10 +57,15 @@ def joint_attention(
         extra_k=text_k,
         extra_v=text_v,
         extra_mask=text_mask,
+        descale=descale,
     )
     mask = None if text_mask is None else masks.key_padding(text_mask, query_length=text_q.shape[1])
-    visual_out, visual_lse = attention(text_q, flat(k), flat(v), scale=scale, return_lse=True)
-    text_out, text_lse = attention(text_q, text_k, text_v, mask, scale=scale, return_lse=True)
+    visual_out, visual_lse = attention(
+        text_q, flat(k), flat(v), scale=scale, descale=descale, return_lse=True
+    )
+    text_out, text_lse = attention(
+        text_q, text_k, text_v, mask, scale=scale, descale=descale, return_lse=True
+    )
     return out, merge_attentions([visual_out, text_out], [visual_lse, text_lse])[0]
 
 

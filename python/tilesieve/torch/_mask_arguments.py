@@ -8,6 +8,7 @@ from torch import Tensor
 
 Values: TypeAlias = Tensor | Sequence[Any]  # a tensor, or nested lists of integers
 Device: TypeAlias = torch.device | str | int
+Window: TypeAlias = int | tuple[int | None, int | None]  # both sides, or (left, right)
 
 _Pad: TypeAlias = Literal["zero", "last"]
 
@@ -19,6 +20,14 @@ def pick_device(device: Device | None, *arguments: Values | None) -> torch.devic
     if devices:
         return next((each for each in devices if each.type != "cpu"), devices[0])
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def window_sides(window: Window | None) -> tuple[int | None, int | None]:
+    if not isinstance(window, (tuple, list)):
+        return window, window
+    if len(window) != 2:
+        raise ValueError(f"window is {window}, but must be a number or a pair (left, right)")
+    return window[0], window[1]
 
 
 def as_tensor(name: str, values: Values | None, pad: _Pad | None = None) -> Tensor | None:

@@ -1,5 +1,6 @@
 """The Mask class, and the builders as PyTorch operators, each of which returns the storage of a Mask."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from tilesieve._native import library
 from tilesieve.torch._library import library_for
 
+BLOCK = 128  # the side of a block mask's squares
 _TILE = 128  # the library's mask_words is linear in the number of such tiles
 
 _operators = torch.library.Library("tilesieve", "FRAGMENT")
@@ -19,8 +21,11 @@ _Shape = tuple[int, int, int, int]  # batch, heads, queries, keys
 class Mask:
     """Which keys each query sees, in the form that the kernels read. Made by `tilesieve.masks`."""
 
-    def __init__(self, storage: Tensor, query_length: int, key_length: int) -> None:
+    def __init__(
+        self, storage: Tensor, query_length: int, key_length: int, _blocks: Tensor | None = None
+    ) -> None:
         self._storage = storage
+        self._blocks = _blocks
         # A length that came as a tensor would otherwise be read back in every attention call.
         self._query_length = int(query_length)
         self._key_length = int(key_length)
@@ -36,12 +41,12 @@ class Mask:
     @property
     def batch(self) -> int:
         """The batch size that the mask serves; 1 serves any."""
-        return self._storage.shape[0]
+        return _distinct_masks(self._storage, self._blocks)[0]
 
     @property
     def heads(self) -> int:
         """The number of distinct masks in a batch entry, each for an equal share of the query heads."""
-        return self._storage.shape[1]
+        return _distinct_masks(self._storage, self._blocks)[1]
 
     @property
     def device(self) -> torch.device:
@@ -49,7 +54,7 @@ class Mask:
 
     def to_dense(self) -> Tensor:
         """Return bool [batch, heads, queries, keys], true where the query sees the key."""
-        visible: Tensor = _expand(self._storage, self._query_length, self._key_length)
+        visible: Tensor = _expand(self._storage, self._blocks, self._query_length, self._key_length)
         return visible
 
     def __repr__(self) -> str:
@@ -69,6 +74,36 @@ class Mask:
             "a Mask cannot be pickled, since its layout is private to one build of Tilesieve; "
             "save or send the arguments that built it, and build it again"
         )
+
+
+def _distinct_masks(storage: Tensor, blocks: Tensor | None) -> tuple[int, int]:
+    """The batch entries and heads that the two together tell apart."""
+    batch, heads, _ = storage.shape
+    if blocks is None:
+        return batch, heads
+    return blocks.shape[0] if batch == 1 else batch, math.lcm(int(heads), int(blocks.shape[1]))
+
+
+def with_blocks(mask: Mask, keep: Tensor) -> Mask:
+    """`keep` is bool, with four axes."""
+    rows, columns = ((length + BLOCK - 1) // BLOCK for length in (mask.query_length, mask.key_length))
+    batch, heads, *squares = keep.shape
+    if squares != [rows, columns] or heads == 0:
+        raise ValueError(
+            f"keep has shape {list(keep.shape)}, but for {mask.query_length} queries and "
+            f"{mask.key_length} keys it must be [batch, heads, {rows}, {columns}] with at least one head"
+        )
+    if batch != 1 and mask.batch != 1 and batch != mask.batch:
+        raise ValueError(
+            f"keep has batch size {batch} and mask {mask.batch}, but they must match, or one must be 1"
+        )
+    if keep.device != mask.device:
+        raise ValueError(f"keep is on {keep.device}, but must be on mask's device, {mask.device}")
+    if (earlier := mask._blocks) is not None:
+        common = math.lcm(int(heads), int(earlier.shape[1]))
+        keep, earlier = (each.repeat_interleave(common // each.shape[1], dim=1) for each in (keep, earlier))
+        keep = keep & earlier
+    return Mask(mask._storage, mask.query_length, mask.key_length, keep)
 
 
 def _upload(values: Tensor, device: torch.device) -> Tensor:
@@ -129,7 +164,7 @@ def _(bounds: Tensor, _causal: bool, query_length: int | None) -> _Shape:
 @_builder(
     "mask_documents",
     "Tensor? lengths, Tensor? offsets, Tensor? position_ids, Tensor? keep, "
-    "SymInt tokens, bool causal, SymInt? window",
+    "SymInt tokens, bool causal, SymInt? left, SymInt? right",
 )
 def _(
     lengths: Tensor | None,
@@ -144,7 +179,7 @@ def _(
 
 @_builder(
     "mask_sliding_window",
-    "SymInt tokens, SymInt query_length, SymInt window, bool causal, SymInt global_tokens",
+    "SymInt tokens, SymInt query_length, SymInt? left, SymInt? right, bool causal, SymInt global_tokens",
 )
 def _(tokens: int, query_length: int, *_: object) -> _Shape:
     return 1, 1, query_length, tokens
@@ -162,21 +197,22 @@ def _(groups: Tensor, tokens: int) -> _Shape:
 
 @_builder(
     "mask_key_padding",
-    "Tensor? keep, Tensor? lengths, SymInt tokens, SymInt query_length, bool causal, SymInt? window",
+    "Tensor? keep, Tensor? lengths, SymInt tokens, SymInt query_length, "
+    "bool causal, SymInt? left, SymInt? right",
 )
 def _(keep: Tensor | None, lengths: Tensor | None, tokens: int, query_length: int, *_: object) -> _Shape:
     batch = _batch(keep) if lengths is None else _batch(lengths, batched_rank=1)
     return batch, 1, query_length, tokens
 
 
-def _empty_pairs(storage: Tensor, query_length: int, key_length: int) -> Tensor:
-    return storage.new_empty((*storage.shape[:2], query_length, key_length), dtype=torch.bool)
+def _empty_pairs(storage: Tensor, blocks: Tensor | None, query_length: int, key_length: int) -> Tensor:
+    return storage.new_empty((*_distinct_masks(storage, blocks), query_length, key_length), dtype=torch.bool)
 
 
 @torch.library.custom_op("tilesieve::mask_expand", mutates_args=())
-def _expand(storage: Tensor, query_length: int, key_length: int) -> Tensor:
-    visible = _empty_pairs(storage, query_length, key_length)
-    library_for(storage).mask_expand(storage, query_length, key_length, visible)
+def _expand(storage: Tensor, blocks: Tensor | None, query_length: int, key_length: int) -> Tensor:
+    visible = _empty_pairs(storage, blocks, query_length, key_length)
+    library_for(storage).mask_expand(storage, blocks, query_length, key_length, visible)
     return visible
 
 

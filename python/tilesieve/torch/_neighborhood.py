@@ -18,7 +18,16 @@ from tilesieve.torch._grid import (
     windows_of,
 )
 from tilesieve.torch._library import library_for
-from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
+from tilesieve.torch._operands import (
+    DESCALE_SCHEMA,
+    Descale,
+    autocast,
+    autocast_dtype,
+    descale_tensors,
+    output_dtype,
+    require_tensor,
+    wide_dtype,
+)
 from tilesieve.torch._operator import Pass
 from tilesieve.torch._passes import register, run_backward
 
@@ -38,6 +47,7 @@ class _Options(TypedDict, total=False):
     extra_k: Tensor | None
     extra_v: Tensor | None
     extra_mask: Tensor | None
+    descale: Descale | None
 
 
 @overload
@@ -73,6 +83,7 @@ def neighborhood_attention(
     extra_k: Tensor | None = None,
     extra_v: Tensor | None = None,
     extra_mask: Tensor | None = None,
+    descale: Descale | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each token of a grid to a window around it. At a border the window slides inwards.
@@ -94,6 +105,7 @@ def neighborhood_attention(
         extra_k: [batch, extra, kv heads, size]: keys that every query sees too, without a bias.
         extra_v: [batch, extra, kv heads, value size].
         extra_mask: bool [batch, extra], like `key_mask`.
+        descale: For float8_e4m3fn, as in `attention`. The factors of k and v serve the extra ones too.
         return_lse: Also return the logarithm of each softmax's denominator, as [batch, heads, *grid] in
             float32 (float64 for float64 inputs). It is differentiable.
     """
@@ -120,21 +132,23 @@ def neighborhood_attention(
     if bias is not None and bias.is_floating_point():
         bias = bias.to(wide_dtype(q))
 
-    results = _call(q, k, v, bias, extra_k, extra_v, key_mask, extra_mask, *windows, scale)
-    return results if return_lse else results[0]
+    factors = descale_tensors(descale, q)
+    out, lse = _call(q, k, v, bias, extra_k, extra_v, key_mask, extra_mask, *factors, *windows, scale)
+    return (out, lse) if return_lse else out
 
 
 def _native_inputs(*inputs: Any) -> tuple[Any, ...]:
-    q, k, v, bias, extra_k, extra_v, key_mask, extra_mask, *windows, scale = inputs
+    q, k, v, bias, extra_k, extra_v, key_mask, extra_mask = inputs[:8]
+    factors, windows, scale = inputs[8:11], inputs[11:-1], inputs[-1]
     bias = None if bias is None else bias.contiguous()
     key_mask = None if key_mask is None else key_mask.flatten(1)
     axes = native_axes(q, *windows)
-    return flat(q), flat(k), flat(v), bias, extra_k, extra_v, key_mask, extra_mask, axes, scale
+    return flat(q), flat(k), flat(v), bias, extra_k, extra_v, key_mask, extra_mask, *factors, axes, scale
 
 
 def _empty_results(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, *grid, heads, _size = q.shape
-    out = q.new_empty(batch, *grid, heads, v.shape[-1])
+    out = q.new_empty(batch, *grid, heads, v.shape[-1], dtype=output_dtype(q))
     return out, q.new_empty(batch, heads, *grid, dtype=wide_dtype(q))
 
 
@@ -176,7 +190,7 @@ def _backward(
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? extra_k, Tensor? extra_v, Tensor? key_mask, "
-    f"Tensor? extra_mask, {WINDOWS_SCHEMA}, float? scale"
+    f"Tensor? extra_mask, {DESCALE_SCHEMA}, {WINDOWS_SCHEMA}, float? scale"
 )
 _call = register(
     "neighborhood_attention",
@@ -187,5 +201,5 @@ _call = register(
         _backward,
         _empty_gradients,
     ),
-    tensor_inputs=8,
+    tensor_inputs=11,
 )

@@ -1,8 +1,8 @@
 """Registers an attention operator's forward and backward passes with PyTorch.
 
 The forward operator takes q, k, v, a small learned tensor, more tensors and then options, and returns
-(out, lse). The backward operator takes (out, lse, d_out, d_lse, whether the learned tensor wants a gradient)
-and the same inputs, and returns the gradients of the leading ones.
+out, lse and any results that have no gradient. The backward operator takes (out, lse, d_out, d_lse, whether
+the learned tensor wants a gradient) and the same inputs, and returns the gradients of the leading ones.
 """
 
 import warnings
@@ -15,17 +15,21 @@ from torch import Tensor
 from tilesieve.torch._operator import Derivative, Operator, Pass
 
 
-def register(
-    name: str, forward: Pass, backward: Pass, tensor_inputs: int
-) -> Callable[..., tuple[Tensor, Tensor]]:
+def register(name: str, forward: Pass, backward: Pass, tensor_inputs: int) -> Callable[..., tuple[Any, ...]]:
     """Defines the operators `name` and `name`_backward, and returns a function that calls the first."""
 
-    def save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+        out, lse, *others = results
+        for other in others:
+            if other is not None:
+                ctx.mark_non_differentiable(other)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results, *inputs[:tensor_inputs])
+        ctx.save_for_backward(out, lse, *inputs[:tensor_inputs])
         ctx.options = inputs[tensor_inputs:]
 
-    def differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def differentiate(
+        ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         if d_out is None:
             d_out = out.new_zeros(()).expand_as(out)
@@ -37,9 +41,9 @@ def register(
     forward_operator = Operator(name, forward, Derivative(save, differentiate))
     backward_operator = Operator(f"{name}_backward", backward)
 
-    def call(*inputs: Any) -> tuple[Tensor, Tensor]:
+    def call(*inputs: Any) -> tuple[Any, ...]:
         run = forward_operator.shortcut(*inputs[:tensor_inputs]) or forward_operator.dispatch
-        results: tuple[Tensor, Tensor] = run(*inputs)
+        results: tuple[Any, ...] = run(*inputs)
         return results
 
     return call

@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "attention/cpu/block_maxima.h"
 #include "attention/cpu/tiles.h"
 #include "runtime/parallel.h"
 
@@ -47,7 +48,13 @@ class ForwardWorker {
       if (cover == Cover::kHidden) return;
       keys_.select(context_, mask, head, key_tile);
       for (const Strip& strip : strips_) {
-        if (!strip.queries.empty()) attend(strip, keys_.score(context_, mask, cover, strip.queries, strip.q));
+        if (strip.queries.empty()) continue;
+        const auto keys = keys_.score(context_, mask, cover, strip.queries, strip.q);
+        if (results.maxima.data != nullptr) {
+          raise_block_maxima(results.maxima, keys.scores, first_row(head), strip.queries,
+                             key_tile * M::kKeyTile + keys.first_slot);
+        }
+        attend(strip, keys);
       }
     });
     for (const Strip& strip : strips_) {
@@ -57,6 +64,10 @@ class ForwardWorker {
 
  private:
   using Strip = ForwardStrip<T>;
+
+  std::int64_t first_row(Head head) const {
+    return (std::int64_t{head.batch} * context_.problem.heads + head.index) * context_.problem.query_length;
+  }
 
   // The sink is the first logit of every row. An absent one is -inf, whose weight decays to 0 at the first
   // key.

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "moe/operands.h"
+#include "runtime/e4m3.h"
 #include "runtime/halves.h"
 
 namespace tilesieve::moe::cpu {
@@ -35,24 +36,15 @@ inline uint32_t to_e2m1(float value) {
          (above(0.25F) + from(0.75F) + above(1.25F) + from(1.75F) + above(2.5F) + from(3.5F) + above(5));
 }
 
-inline constexpr uint32_t kE4m3Nan = 0x7f;
-inline constexpr uint32_t kE4m3BiasGap = (127 - 7) << 3;
-
-inline float from_e4m3(unsigned char byte) {
-  const uint32_t magnitude = byte & 0x7fU;
-  if (magnitude == kE4m3Nan) return std::numeric_limits<float>::quiet_NaN();
-  const float size = magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F
-                                   : std::bit_cast<float>((magnitude + kE4m3BiasGap) << 20);
-  return byte == magnitude ? size : -size;
-}
+using runtime::from_e4m3;
 
 // Ties go to even. Saturates at 448.
 inline unsigned char to_e4m3(float value) {
-  if (std::isnan(value)) return kE4m3Nan;
+  if (std::isnan(value)) return runtime::kE4m3Nan;
   const float size = std::min(std::abs(value), 448.0F);
-  const uint32_t magnitude = size < 0x1p-6F
-                                 ? static_cast<uint32_t>(std::nearbyint(size * 0x1p9F))
-                                 : runtime::rounded_shift(std::bit_cast<uint32_t>(size), 20) - kE4m3BiasGap;
+  const uint32_t magnitude =
+      size < 0x1p-6F ? static_cast<uint32_t>(std::nearbyint(size * 0x1p9F))
+                     : runtime::rounded_shift(std::bit_cast<uint32_t>(size), 20) - runtime::kE4m3BiasGap;
   return static_cast<unsigned char>((std::signbit(value) ? 0x80 : 0) | magnitude);
 }
 
