@@ -41,7 +41,8 @@ struct SweepShape {
   bool biased;
   // All that a block meets fits in one stage. It then works that out once, for several streams.
   bool one_stage = false;
-  bool paired = false;  // two warps share their own keys, one for dK and one for dV
+  bool paired = false;      // two warps share their own keys, one for dK and one for dV
+  bool one_buffer = false;  // there is no room to fetch a stage while another is multiplied
 
   TS_PORTABLE constexpr Side own_side() const {
     return sweep == Sweep::kKeyGradient || sweep == Sweep::kToKeys ? Side::kKeys : Side::kQueries;
@@ -50,7 +51,7 @@ struct SweepShape {
   TS_PORTABLE constexpr int warp_rows() const { return 16 * warp_tiles; }
   TS_PORTABLE constexpr int sharers() const { return paired ? 2 : 1; }
   TS_PORTABLE constexpr int own_rows() const { return warps / sharers() * warp_rows(); }
-  TS_PORTABLE constexpr int stages() const { return one_stage ? 1 : 2; }
+  TS_PORTABLE constexpr int stages() const { return one_stage || one_buffer ? 1 : 2; }
 
   // A token has a head row, of Q or K, and a value row, of V or dO.
   TS_PORTABLE constexpr int head_columns() const {

@@ -162,11 +162,16 @@ class Sweeper {
       multiply_run(others(), stage, only_run_, multiply);
     } else {
       const auto buffer = [&](uint32_t number) {
-        return others().from(number % 2 * params_.walk.stage_rows);
+        return others().from(number % kShape.stages() * params_.walk.stage_rows);
       };
       Stage stage = {};
       for (uint32_t number = 0;; ++number) {
         const Stage next = walk.after(stage);
+        if (kShape.one_buffer && number > 0) {
+          multiply_run(others(), stage, walk.warp_rows(stage), multiply);
+          if (next.rows == 0) return;
+          __syncthreads();
+        }
         for_each_share(next, [&](int first) {
           const Rows rows = buffer(number).from(first);
           const auto other = walk.template meet<kFetchedRows>(next, first);
@@ -175,7 +180,7 @@ class Sweeper {
         });
         if (number == 0) {
           meanwhile();
-        } else {
+        } else if constexpr (!kShape.one_buffer) {
           multiply_run(buffer(number - 1), stage, walk.warp_rows(stage), multiply);
           if (next.rows == 0) return;
         }

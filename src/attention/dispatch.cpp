@@ -59,7 +59,10 @@ std::size_t ForwardCall::workspace_bytes() const {
 void ForwardCall::run(const Results& results, Workspace workspace, Stream stream) const {
   runtime::check_workspace(workspace, workspace_bytes());
   clear_maxima(problem, results.maxima, stream);
-  if (!needs_widening(problem)) return forward(problem, results, workspace, stream);
+  if (!needs_widening(problem)) {
+    forward(problem, results, workspace, stream);
+    return;
+  }
 
   runtime::Carver carver(workspace.data);
   const Widening widening(problem, carver);

@@ -15,6 +15,7 @@ using runtime::concat;
 
 constexpr int kSmRegisters = 64 << 10;
 constexpr int kMostResultColumns = 256;
+constexpr int kWidestUsualHead = 576;  // up to which even a kernel that waits for each stage beats a refusal
 
 struct SweepSpelling {
   std::string_view label;
@@ -88,6 +89,10 @@ std::vector<SweepShape> candidates(const Demand& demand) {
     if (demand.narrow) shape.resident = blocks_with(registers, shape);
     shapes.push_back(shape);
   }
+  if (std::max(demand.head_size, demand.value_size) <= kWidestUsualHead) {
+    shapes.push_back(shapes.back());
+    shapes.back().one_buffer = true;
+  }
   return shapes;
 }
 
@@ -95,7 +100,7 @@ std::vector<SweepShape> candidates(const Demand& demand) {
 
 runtime::KernelSpec SweepVariant::spec() const {
   const auto& [sweep, element_bytes, piece_bytes, head_size, value_size, slices, warps, warp_tiles, chunk,
-               resident, biased, one_stage, paired] = shape;
+               resident, biased, one_stage, paired, one_buffer] = shape;
   const SweepSpelling words = spell_sweep(sweep);
   const std::string walk = mask == MaskKind::kNeighborhood
                                ? concat("SpanWalk<", rank)
@@ -108,7 +113,7 @@ runtime::KernelSpec SweepVariant::spec() const {
   if (piece_bytes != 16) name += concat(".piece", piece_bytes);
   return {
       .name = concat(name, ".t", shape.own_rows(), 'x', chunk, one_stage ? ".one_stage" : "",
-                     paired ? ".paired" : ""),
+                     paired ? ".paired" : "", one_buffer ? ".one_buffer" : ""),
       .source = concat("#include \"attention/sm80_", words.header, ".cuh\"\n",  //
                        "#include \"masks/dense.h\"\n",                          //
                        "#include \"masks/intervals.h\"\n",                      //
@@ -117,7 +122,7 @@ runtime::KernelSpec SweepVariant::spec() const {
                        "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ",
                        element_bytes, ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices,
                        ", ", warps, ", ", warp_tiles, ", ", chunk, ", ", resident, ", ", biased, ", ",
-                       one_stage, ", ", paired, "};\n",                                     //
+                       one_stage, ", ", paired, ", ", one_buffer, "};\n",                   //
                        "  using Element = ", spell(element).code, ";\n",                    //
                        "  using Walk = ", walk, ", kShape>;\n",                             //
                        "  static constexpr bool kRecordsMaxima = ", records_maxima, ";\n",  //

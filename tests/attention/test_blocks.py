@@ -74,13 +74,6 @@ def test_rows_and_columns_with_nothing_kept(backend):
     assert not any(x.any() for name, x in data.check(*plain(data, keep & False)).items() if name != "lse")
 
 
-def test_one_key_past_128_blocks(backend):
-    data = Data(backend, 130, 16385)
-    keep = random_keep(data)
-    keep[0, 0, :, -1] = torch.tensor([False, True])
-    assert data.check(*plain(data, keep))["d_v"][0, -1].any()
-
-
 def test_a_deterministic_backward_repeats_its_bits(device):
     data = Data(device, 900, heads=4, kv_heads=2)
     mask, visible = plain(data, random_keep(data, heads=4), causal=True)

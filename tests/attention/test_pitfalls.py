@@ -7,6 +7,7 @@ import torch
 
 from attention import reference
 from attention.harness import PAIRS, Data, attention_with
+from attention.test_blocks import plain, random_keep
 from tilesieve import masks
 
 
@@ -25,9 +26,9 @@ def test_more_queries_than_keys_gives_no_nan(device, queries, size):
 
 
 @pytest.mark.parametrize("hidden_rows", [14, 128])
-def test_hidden_rows_at_the_start_hold_only_the_sink(device, hidden_rows):
-    data = Data(device, 128, size=512, dtype=torch.bfloat16)
-    data.sink = torch.tensor([0.5], device=device)
+def test_hidden_rows_at_the_start_hold_only_the_sink(backend, hidden_rows):
+    data = Data(backend, 128, size=512, dtype=torch.bfloat16)
+    data.sink = torch.tensor([0.5], device=backend)
     results = data.check_intervals(torch.tensor([128, hidden_rows]).repeat(1, 1, 128, 1))
     assert all(each.isfinite().all() for each in results.values())
     assert not results["out"][0, :hidden_rows].any()
@@ -76,6 +77,24 @@ def test_each_query_sees_only_itself(device, tokens):
     bounds = torch.arange(1, tokens + 1).view(1, 1, tokens, 1).repeat(2, 2, 1, 1)
     out = data.check_intervals(bounds, causal=True)["out"]
     torch.testing.assert_close(out, data.v, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tokens", [1, 100, 128, 129])
+def test_a_ragged_last_tile_is_not_read_past_its_end(tokens):
+    """Without guard bytes, so that the sanitizer sees where each tensor ends."""
+    data = Data("cuda", tokens, batch=2, heads=2)
+    bounds = torch.arange(1, tokens + 1, device="cuda").view(1, 1, tokens, 1).repeat(2, 2, 1, 1)
+    out = data.differentiate(attention_with(masks.intervals(bounds, causal=True)))["out"]
+    torch.testing.assert_close(out, data.v, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+
+
+def test_a_block_mask_one_key_past_128_blocks(backend):
+    data = Data(backend, 130, 16385)
+    keep = random_keep(data)
+    keep[0, 0, :, -1] = torch.tensor([False, True])
+    assert data.check(*plain(data, keep))["d_v"][0, -1].any()
 
 
 def test_scores_in_the_hundreds_one_past_a_tile(device):

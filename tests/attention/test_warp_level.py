@@ -71,6 +71,20 @@ def test_other_dtypes_and_sizes(backend, dtype, size, value_size, masked):
         data.with_d_lse().check(causal=True)
 
 
+@pytest.mark.parametrize("size", [100, 200, 320, 576])
+def test_sizes_that_only_these_kernels_take(backend, size):
+    Data(backend, 270, 300, heads=2, kv_heads=1, size=size).check(causal=True)
+
+
+def test_heads_that_leave_room_for_one_stage_at_a_time(backend):
+    """An H100 comes to that in float32, as a GPU with 99 KB does in 16 bits."""
+    large = torch.cuda.get_device_properties().shared_memory_per_block_optin > 200 << 10
+    data = Data(
+        backend, 200, 150, heads=2, kv_heads=1, size=576, dtype=torch.float32 if large else torch.float16
+    )
+    data.check(causal=True)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_operand_in_one_layout(backend, layout):
     data = Data(backend, 150, 200, batch=2, heads=4, kv_heads=2, size=64, dtype=torch.float16)

@@ -37,6 +37,17 @@ TEST(MaskPreparation, ReproducesThePublishedTileSparsity) {
   }
 }
 
+TEST(MaskPreparation, AWindowIsOneNumberOrTwoSides) {
+  const auto sides = [](const masks::Documents& mask) {
+    return std::pair(mask.window.left, mask.window.right);
+  };
+  using Sides = std::pair<masks::Window::Side, masks::Window::Side>;
+  EXPECT_EQ(sides({.window = 5}), Sides(5, 5));
+  EXPECT_EQ(sides({.window = std::optional<int64_t>(5)}), Sides(5, 5));
+  EXPECT_EQ(sides({.window = std::nullopt}), Sides());
+  EXPECT_EQ(sides({.window = {std::nullopt, 3}}), Sides(std::nullopt, 3));
+}
+
 TEST(MaskPreparation, AListLeavesOutTheWidestGap) {
   Random random(0);
   for (int trial = 0; trial < 2000; ++trial) {
