@@ -7,12 +7,6 @@
 
 namespace tilesieve {
 
-// A query sees the keys less than `left` positions behind it and less than `right` ahead. Both are positive.
-struct DecodeWindow {
-  std::int64_t left;
-  std::int64_t right;
-};
-
 // Fields with no comment are as in AttentionInputs. A sequence's last query is level with its last used key.
 // Values on a GPU are read by the host only under TILESIEVE_DEBUG; wrong ones cause no access out of bounds.
 struct DecodeInputs {
@@ -23,7 +17,7 @@ struct DecodeInputs {
   std::optional<Tensor> page_table;  // int32 [batch, max pages]; the capacity is max pages x page size
   std::optional<Mask> mask;          // built for the capacity; lengths, `causal` and `window` narrow it
   bool causal = false;
-  std::optional<DecodeWindow> window;
+  masks::Window window;
   std::optional<double> scale;
   std::optional<double> softcap;
   std::optional<Tensor> sink;

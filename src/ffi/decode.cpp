@@ -14,20 +14,21 @@ template <class Result, class... Rest, Result (*Function)(const DecodeInputs&, R
 struct WithInputs<Function> {
   static Result call(TensorView q, TensorView k, TensorView v, const OptionalTensor& sink,
                      const OptionalTensor& lengths, const OptionalTensor& page_table,
-                     const OptionalTensor& mask, std::int64_t mask_queries, std::int64_t mask_keys,
-                     bool causal, const Optional<std::int64_t>& left, const Optional<std::int64_t>& right,
-                     const Optional<double>& scale, const Optional<double>& softcap, Rest... rest) {
+                     const OptionalTensor& mask, const OptionalTensor& blocks, std::int64_t mask_queries,
+                     std::int64_t mask_keys, bool causal, const Optional<std::int64_t>& left,
+                     const Optional<std::int64_t>& right, const Optional<double>& scale,
+                     const Optional<double>& softcap, Rest... rest) {
     DecodeInputs inputs = {.q = view(q),
                            .k = view(k),
                            .v = view(v),
                            .lengths = view(lengths),
                            .page_table = view(page_table),
                            .causal = causal,
+                           .window = {value_of(left), value_of(right)},
                            .scale = value_of(scale),
                            .softcap = value_of(softcap),
                            .sink = view(sink)};
-    if (const auto storage = view(mask)) inputs.mask = Mask{*storage, mask_queries, mask_keys};
-    if (left.has_value()) inputs.window = {left.value(), right.value_or(left.value())};
+    if (const auto storage = view(mask)) inputs.mask = Mask{*storage, mask_queries, mask_keys, view(blocks)};
     return Function(inputs, rest...);
   }
 };

@@ -33,7 +33,7 @@ class Cache(Data):
         lengths = self.lengths.long().view(-1, 1, 1, 1)
         keys = torch.arange(capacity, device=self.device)
         ahead = keys - (torch.arange(queries, device=self.device)[:, None] + lengths - queries)
-        left, right = window if isinstance(window, tuple) else (window or math.inf,) * 2
+        left, right = (side or math.inf for side in (window if isinstance(window, tuple) else 2 * [window]))
         visible = (keys < lengths) & (-ahead < left) & (ahead < (1 if causal else right))
         return visible if mask is None else visible & mask.to_dense()
 
@@ -88,3 +88,13 @@ def guarded_decode(arguments):
         results = tilesieve.decode_attention(**arguments, return_lse=True)
     assert all(map(same, inputs, before)), "an input was overwritten"
     return results
+
+
+def decoding_launches(run):
+    """How many times `run()` launches the decoding kernel."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        run()
+        torch.cuda.synchronize()
+    return sum("sm80_attend" in event.name for event in profile.events())

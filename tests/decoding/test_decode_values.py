@@ -84,12 +84,12 @@ def test_dtypes(device, dtype):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("window", [None, 1, 2, 100, (300, 2), (1, 3), 2**40])
+@pytest.mark.parametrize("window", [None, 1, 2, 100, (300, 2), (1, 3), (None, 2), (70, None), 2**40])
 def test_causality_and_windows_count_from_the_used_length(device, causal, window):
     Cache(device, [3, 1000, 0, 130], 4, page_size=16).check(causal=causal, window=window)
 
 
-@pytest.mark.parametrize("window", [5, 300])
+@pytest.mark.parametrize("window", [5, (300, 2)])
 def test_a_window_is_that_of_the_masks(device, window):
     cache = Cache(device, [700], 4)
     mask = tilesieve.masks.sliding_window(700, window, causal=False, query_length=4, device=device)
@@ -134,6 +134,14 @@ def test_a_mask_is_narrowed_by_causality_and_a_window(device):
     keep = (torch.rand(2, 2000, generator=cache.generator) < 0.7).to(device)
     keep[:, 1280:1700] = False
     cache.check(tilesieve.masks.key_padding(keep, query_length=3), causal=True, window=850)
+
+
+@pytest.mark.parametrize(("batch", "block_heads", "queries"), [(2, 2, 1), (1, 8, 3), (2, 1, 130)])
+def test_block_masks(device, batch, block_heads, queries):
+    cache = Cache(device, [2000, 1100], queries, page_size=40)
+    keep = torch.rand(batch, block_heads, math.ceil(queries / 128), 16, generator=cache.generator) < 0.3
+    window = tilesieve.masks.sliding_window(2000, 1800, query_length=queries, device=device)
+    cache.check(tilesieve.masks.blocks(keep.to(device), window), causal=True)
 
 
 def test_a_mask_of_more_tiles_than_a_block_has_threads(device):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from decoding.caches import decoding_launches
 from integrations.tiny_models import (
     MAIN_FAMILIES,
     WINDOW,
@@ -44,6 +45,14 @@ def check_generate(model, prompt_length, **options):
 @pytest.mark.parametrize(("family", "cache"), [("llama", "static"), ("gpt_oss", "dynamic")])
 def test_generate_on_each_device(family, cache, device):
     check_generate(tiny_model(family, device), 140, cache_implementation=cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_padded_batch_takes_the_decoding_kernel_after_its_prompt(cache):
+    model = tiny_model("llama", "cuda", layers=2)
+    launches = decoding_launches(lambda: check_generate(model, 300, cache_implementation=cache))
+    assert launches == 2 * (NEW_TOKENS - 1)
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)

@@ -60,6 +60,7 @@ struct Params {
   StridedRows v;
   StridedRows out;  // with adjacent channels
   RowValues lse;
+  BlockMaxima maxima;
   Sinks sinks;
   ScoreScale scores;
   Divisor heads_per_kv_head;

@@ -3,6 +3,7 @@
 // SM keeps the memory busy.
 #pragma once
 
+#include "attention/block_maxima.cuh"
 #include "attention/decode/sm80_feed.cuh"
 #include "attention/softmax.cuh"
 #include "common/overlap.cuh"
@@ -11,7 +12,8 @@
 
 namespace tilesieve::attention::decode {
 
-// A warp's attention over one segment. Config gives Element, kShape, kMasked and kScoreForm.
+// A warp's attention over one segment. Config gives Element, kShape, kMasked, kScoreForm and
+// kRecordsMaxima.
 template <class Config>
 class Attender {
  public:
@@ -25,19 +27,19 @@ class Attender {
   TS_DEVICE void run(const typename Feed::Route& route, Range steps) {
     Feed feed(params_, seat_, strand_, route, steps);
     feed.start_loading_queries();
-    uint32_t hidden[kShape.stages] = {};  // oldest first
+    Staged staged[kShape.stages] = {};  // oldest first
     int stage = 0;
 #pragma unroll 1
     for (int step = steps.begin - kShape.stages; step < steps.end; ++step) {
       if (step >= steps.begin) {
         await_copies_but<kShape.stages - 1>();
         __syncthreads();
-        multiply(feed, stage, hidden[0]);
+        multiply(feed, stage, staged[0]);
         __syncthreads();
       }
 #pragma unroll
-      for (int i = 1; i < kShape.stages; ++i) hidden[i - 1] = hidden[i];
-      if (step + kShape.stages < steps.end) hidden[kShape.stages - 1] = feed.start_loading_step(stage);
+      for (int i = 1; i < kShape.stages; ++i) staged[i - 1] = staged[i];
+      if (step + kShape.stages < steps.end) staged[kShape.stages - 1] = feed.start_loading_step(stage);
       end_copy_group();
       stage = stage + 1 < kShape.stages ? stage + 1 : 0;
     }
@@ -82,13 +84,14 @@ class Attender {
   using Scores = Accumulator<kShape.step_keys>;
   using Output = Accumulator<kShape.slice_columns>;
 
-  TS_DEVICE void multiply(const Feed& feed, int stage, uint32_t lane_hidden) {
+  TS_DEVICE void multiply(const Feed& feed, int stage, Staged own) {
     const ScoreScale scale = params_.scores;
     Scores scores[1];
     multiply_rows(scores, feed.queries(), feed.keys(stage));
     scores[0].for_each(
         [&](float& score, int, int) { score = shaped<Config::kScoreForm, Element>(score, scale); });
-    if (__any_sync(kAllLanes, lane_hidden != 0)) hide(scores[0], feed, lane_hidden);
+    if (__any_sync(kAllLanes, own.hidden != 0)) hide(scores[0], feed, own.hidden);
+    if constexpr (Config::kRecordsMaxima) record_maxima(scores[0], uniform(own.key));
 
     float decay[2];
     if (softmax_.rebase(scores[0], scale.outer, decay))
@@ -109,6 +112,17 @@ class Attender {
     }
   }
 
+  TS_DEVICE void record_maxima(Scores& scores, int first_key) const {
+    if (seat_.slice() != 0) return;
+    const Packing& packing = params_.work.packing;
+    const auto lse_row = [&](int own_row) {
+      const int row = strand_.first_row + seat_.first_row() + Scores::row_in_warp(own_row);
+      const int head = strand_.batch * packing.packs * packing.heads + packing.head(strand_, row);
+      return row < packing.rows ? head * params_.work.mask.query_length + packing.query(row) : -1;
+    };
+    raise_block_maxima(params_.maxima, scores, params_.scores, 0, {lse_row(0), lse_row(1)}, first_key);
+  }
+
   const Params& params_;
   const Strand strand_;
   const Seat<kShape> seat_;
@@ -116,8 +130,7 @@ class Attender {
   Output output_[1] = {};
 };
 
-// The bundles' costs, laid end to end. Every warp adds them up for itself, which is sooner done than a
-// launch.
+// The bundles' costs, laid end to end. Every warp adds them up for itself, which saves a launch.
 template <class Route>
 struct CostLine {
   const Params& params;
@@ -158,7 +171,6 @@ __global__ void __launch_bounds__(Config::kShape.threads(), 1)
   const Crews& crews = params.crews;
   const int crew = static_cast<int>(blockIdx.x) / crews.size;
   const int member = static_cast<int>(blockIdx.x) % crews.size;
-  await_previous_kernel();
   admit_next_kernel();
 
   const CostLine<Route> line = {params};

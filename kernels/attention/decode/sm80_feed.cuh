@@ -45,6 +45,12 @@ struct Seat {
   TS_DEVICE int first_row() const { return warp / kShape.slices * 16; }
 };
 
+// What a lane knows of its key in a stage.
+struct Staged {
+  int key;
+  uint32_t hidden;  // from which of the warp's queries
+};
+
 // Each lane looks after one key of a step, and looks up its page and its bounds a step ahead.
 template <class Config>
 class Feed {
@@ -89,9 +95,8 @@ class Feed {
     start_gathering<kShape.piece_bytes, 16, kShape.slices>(queries(), q, address, seat_.slice());
   }
 
-  // Returns a bit for each of the warp's queries that cannot see this lane's key. A key that nobody may see
-  // is loaded as zeros, since a weight of 0 would not cancel a NaN.
-  TS_DEVICE uint32_t start_loading_step(int stage) {
+  // A key that nobody may see is loaded as zeros, since a weight of 0 would not cancel a NaN.
+  TS_DEVICE Staged start_loading_step(int stage) {
     const Work& work = params_.work;
     const Lookup own = next_;
     const bool wanted = work.cache.has(own.page) && !(Config::kMasked && own.bounds.hides_all());
@@ -109,7 +114,7 @@ class Feed {
     };
     gather(keys(stage), params_.k);
     if constexpr (!kShape.shared_kv) gather(values(stage), params_.v);
-    return ~visible & low_bits(lesser(query_of(15) + 1, sequence_.queries - first_query));
+    return {own.key, ~visible & low_bits(lesser(query_of(15) + 1, sequence_.queries - first_query))};
   }
 
  private:

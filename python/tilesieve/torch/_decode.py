@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NoReturn, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, overload
 
 import torch
 from torch import Tensor
 
 from tilesieve.torch._library import library_for
+from tilesieve.torch._mask_arguments import Window, window_sides
 from tilesieve.torch._masks import Mask
 from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
 from tilesieve.torch._operator import Derivative, Operator, Pass
 from tilesieve.torch._workspace import WORKSPACES, Workspace
 
-_Window: TypeAlias = int | tuple[int, int] | None
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _Options(TypedDict, total=False):
+    lengths: Tensor | None
+    page_table: Tensor | None
+    causal: bool
+    window: Window | None
+    scale: float | None
+    sink: Tensor | None
+    softcap: float | None
+    workspace: Workspace | None
 
 
 @overload
@@ -23,15 +36,8 @@ def decode_attention(
     v: Tensor,
     mask: Mask | None = ...,
     *,
-    lengths: Tensor | None = ...,
-    page_table: Tensor | None = ...,
-    causal: bool = ...,
-    window: _Window = ...,
-    scale: float | None = ...,
-    sink: Tensor | None = ...,
-    softcap: float | None = ...,
     return_lse: Literal[False] = ...,
-    workspace: Workspace | None = ...,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 @overload
 def decode_attention(
@@ -40,32 +46,12 @@ def decode_attention(
     v: Tensor,
     mask: Mask | None = ...,
     *,
-    lengths: Tensor | None = ...,
-    page_table: Tensor | None = ...,
-    causal: bool = ...,
-    window: _Window = ...,
-    scale: float | None = ...,
-    sink: Tensor | None = ...,
-    softcap: float | None = ...,
     return_lse: Literal[True],
-    workspace: Workspace | None = ...,
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def decode_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask | None = ...,
-    *,
-    lengths: Tensor | None = ...,
-    page_table: Tensor | None = ...,
-    causal: bool = ...,
-    window: _Window = ...,
-    scale: float | None = ...,
-    sink: Tensor | None = ...,
-    softcap: float | None = ...,
-    return_lse: bool,
-    workspace: Workspace | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = ..., *, return_lse: bool, **options: Unpack[_Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def decode_attention(
     q: Tensor,
@@ -76,7 +62,7 @@ def decode_attention(
     lengths: Tensor | None = None,
     page_table: Tensor | None = None,
     causal: bool = False,
-    window: _Window = None,
+    window: Window | None = None,
     scale: float | None = None,
     sink: Tensor | None = None,
     softcap: float | None = None,
@@ -96,14 +82,17 @@ def decode_attention(
         page_table: int32 [batch, max pages], on q's device: key j of sequence b lies in page
             `page_table[b, j // page size]`. The capacity is then max pages x page size.
         causal: A query sees no key ahead of it.
-        window: A query sees the keys less than this far away. A pair is the distances behind and ahead.
+        window: A query sees the keys less than so many positions away. A pair (left, right) limits those
+            behind and those ahead separately, with None for no limit.
         scale: As in `attention`, like `sink`, `softcap` and `return_lse`.
         workspace: A `tilesieve.nn.Workspace` to take scratch memory from, instead of PyTorch's allocator.
     """
     if mask is None:
-        mask_arguments: tuple[Tensor | None, int, int] = None, 0, 0
+        mask_tensors: tuple[Tensor | None, Tensor | None] = None, None
+        mask_lengths = 0, 0
     elif isinstance(mask, Mask):
-        mask_arguments = mask._storage, mask.query_length, mask.key_length
+        mask_tensors = mask._storage, mask._blocks
+        mask_lengths = mask.query_length, mask.key_length
     else:
         raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
     for name, x in ("q", q), ("k", k), ("v", v):
@@ -119,22 +108,13 @@ def decode_attention(
     if sink is not None and sink.is_floating_point():
         sink = sink.to(wide_dtype(q))
 
-    tensors = q, k, v, sink, lengths, page_table
-    call = _DECODE.shortcut(*tensors, mask_arguments[0]) or _DECODE.dispatch
+    tensors = q, k, v, sink, lengths, page_table, *mask_tensors
+    call = _DECODE.shortcut(*tensors) or _DECODE.dispatch
     # Compiled code may run in a CUDA graph's memory pool, where only its results may outlive it.
     lender = None if workspace is None or torch.compiler.is_compiling() else id(workspace)
     results: tuple[Tensor, Tensor]
-    results = call(*tensors, *mask_arguments, causal, *_distances(window), scale, softcap, lender)
+    results = call(*tensors, *mask_lengths, causal, *window_sides(window), scale, softcap, lender)
     return results if return_lse else results[0]
-
-
-def _distances(window: _Window) -> tuple[int | None, int | None]:
-    if window is None:
-        return None, None
-    pair = tuple(window) if isinstance(window, (tuple, list)) else (window, window)
-    if len(pair) != 2 or not all(isinstance(distance, (int, torch.SymInt)) for distance in pair):
-        raise TypeError(f"window is {window!r}, but must be None, an integer or a (left, right) pair of them")
-    return pair[0], pair[1]
 
 
 def _empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,7 +165,7 @@ def _differentiate(ctx: Any, d_out: Tensor, _d_lse: Tensor) -> tuple[Tensor | No
 # The library's functions take these in the same order.
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? lengths, Tensor? page_table, "
-    "Tensor? mask, SymInt mask_queries, SymInt mask_keys, "
+    "Tensor? mask, Tensor? mask_blocks, SymInt mask_queries, SymInt mask_keys, "
     "bool causal, SymInt? left, SymInt? right, float? scale, float? softcap"
 )
 _DECODE = Operator(

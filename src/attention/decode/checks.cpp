@@ -48,10 +48,10 @@ class AsUnpaged {
   Tensor tensor_;
 };
 
-Call checked_paged(AttentionInputs inputs, const Tensor& table) {
-  const TensorChecks checks({"q", inputs.q});
+Call checked_paged(const TensorChecks& checks, AttentionInputs inputs, const Tensor& table) {
   const OperandShape q = checked_shape({"q", inputs.q});
   const OperandShape k = checked_shape({"k", inputs.k});
+  checks.operand({"k", inputs.k}, {k.batch, k.tokens, k.heads, q.channels}, Access::kRead);
   const int value_size = checked_shape({"v", inputs.v}).channels;
   checks.operand({"v", inputs.v}, {k.batch, k.tokens, k.heads, value_size}, Access::kRead);
   require(k.tokens > 0, "k has shape ", shape(inputs.k), ", but a page must hold at least one key");
@@ -74,14 +74,21 @@ Call checked_paged(AttentionInputs inputs, const Tensor& table) {
   return call;
 }
 
-void narrow(int& reach, std::int64_t distance) {
-  require(distance > 0, "window has a distance of ", distance, ", but must have positive ones");
-  reach = static_cast<int>(std::min<std::int64_t>(reach, distance));
+void narrow(Reach& reach, const masks::Window& window) {
+  const auto narrow_side = [&](int& distance, const char* name, masks::Window::Side side) {
+    if (!side) return;
+    require(*side >= 1, window.left == window.right ? "window" : name, " is ", *side,
+            ", but must be at least 1");
+    distance = static_cast<int>(std::min<std::int64_t>(distance, *side));
+  };
+  narrow_side(reach.left, "window's left side", window.left);
+  narrow_side(reach.right, "window's right side", window.right);
 }
 
 }  // namespace
 
 Call checked_call(const DecodeInputs& inputs) {
+  const TensorChecks checks({"q", inputs.q});  // which refuses FP8
   const AttentionInputs plain = {.q = inputs.q,
                                  .k = inputs.k,
                                  .v = inputs.v,
@@ -89,7 +96,8 @@ Call checked_call(const DecodeInputs& inputs) {
                                  .scale = inputs.scale,
                                  .softcap = inputs.softcap,
                                  .sink = inputs.sink};
-  Call call = inputs.page_table ? checked_paged(plain, *inputs.page_table) : Call::of(checked_problem(plain));
+  Call call =
+      inputs.page_table ? checked_paged(checks, plain, *inputs.page_table) : Call::of(checked_problem(plain));
   require<Unsupported>(size(inputs.q, 0) * size(inputs.q, 1) <= kMaxTokens / size(inputs.q, 2),
                        "q has shape ", shape(inputs.q), ", but decoding takes at most ", kMaxTokens,
                        " rows in all");
@@ -97,10 +105,7 @@ Call checked_call(const DecodeInputs& inputs) {
     call.cache.lengths = checked_integers({"lengths", *inputs.lengths}, inputs.q, 1, "");
     call.cache.length_stride = stride(*inputs.lengths, 0);
   }
-  if (inputs.window) {
-    narrow(call.reach.left, inputs.window->left);
-    narrow(call.reach.right, inputs.window->right);
-  }
+  narrow(call.reach, inputs.window);
   if (inputs.causal) call.reach.right = 1;
   return call;
 }

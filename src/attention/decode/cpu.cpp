@@ -58,8 +58,7 @@ class Worker {
     return {strand_.batch, work_.packing.head(strand_, strand_.first_row + lane)};
   }
 
-  // The sink is the first logit of every row. An absent one is -inf, whose weight decays to 0 at the first
-  // key.
+  // The sink is every row's first logit. An absent one is -inf, whose weight decays to 0 at the first key.
   void start() {
     for (int lane = 0; lane < kStrip; ++lane) {
       const std::array token = {lane < lanes() ? query(lane) : -1};
@@ -80,8 +79,7 @@ class Worker {
     return near & ~mask.hidden_queries(mask.key(0, key), 0, query(0));
   }
 
-  // Fills in hidden_ and slots_. A key that no lane sees is loaded as zeros: a weight of 0 would not cancel
-  // NaN.
+  // A key that no lane sees gets no slot and is loaded as zeros: a weight of 0 would not cancel a NaN.
   void read_mask(Range keys) {
     const std::uint32_t all_queries = low_bits(query(lanes() - 1) - query(0) + 1);
     for (int key = keys.begin; key < keys.end; ++key) {

@@ -39,16 +39,18 @@ class Launches {
     params_.v = strided(problem.v, problem.value_size);
     params_.out = strided(results.out, problem.value_size);
     params_.lse = row_values(results.lse);
+    params_.maxima = results.maxima;
     params_.sinks = sinks(problem);
     params_.scores = score_scale(problem);
     params_.heads_per_kv_head = problem.heads / problem.kv_heads;
 
-    const auto launch = [&](const auto& variant, runtime::Launch how) {
-      how.overlap_previous = true;
+    const auto launch = [&](const auto& variant, const runtime::Launch& how) {
       runtime::kernel_for(variant, device_).launch(how, stream, params_);
     };
     if (call_.is_masked()) launch(SurveyVariant{}, surveying());
-    launch(AttendVariant{shape_, problem.element, call_.is_masked(), score_form(problem)}, attending());
+    launch(AttendVariant{shape_, problem.element, call_.is_masked(), score_form(problem),
+                         problem.maxima_block != 0},
+           attending());
     launch(MergeVariant{problem.element}, merging());
   }
 
@@ -93,9 +95,12 @@ class Launches {
   runtime::Launch surveying() const {
     const int threads = std::clamp(ceil_div(key_tiles(), 32) * 32, 32, kMostSurveyingThreads);
     return {.grid = {static_cast<unsigned>(params_.crews.bundles)},
-            .threads = static_cast<unsigned>(threads)};
+            .threads = static_cast<unsigned>(threads),
+            .overlap_previous = true};
   }
 
+  // The shares are equal, so all blocks must start together and be spread evenly. Beside what is left of the
+  // kernel before they need not, which was measured to cost up to a tenth.
   runtime::Launch attending() const {
     return {.grid = {static_cast<unsigned>(params_.crews.count * params_.crews.size)},
             .threads = static_cast<unsigned>(shape_.threads()),
@@ -108,7 +113,8 @@ class Launches {
     const std::int64_t room = std::int64_t{device_.sm_count} * kMergingWarpsPerSm / (call_.rows() * columns);
     const auto warps = std::clamp<std::int64_t>(room, 1, kMostMergingWarps);
     return {.grid = {static_cast<unsigned>(call_.rows()), static_cast<unsigned>(columns)},
-            .threads = static_cast<unsigned>(32 * warps)};
+            .threads = static_cast<unsigned>(32 * warps),
+            .overlap_previous = true};
   }
 
   const Call& call_;
@@ -123,7 +129,7 @@ class Launches {
 bool suits(const Problem& problem) {
   if (problem.query_length > kMostSuitableQueries || problem.key_length < kFewestSuitableKeys) return false;
   if (problem.mask_kind == MaskKind::kNeighborhood || problem.element == ElementType::kFloat64) return false;
-  if (problem.fp8 || problem.maxima_block != 0 || runtime::warp_level_forced()) return false;
+  if (problem.fp8 || runtime::warp_level_forced()) return false;
   const Call call = Call::of(problem);
   return 0 < call.rows() && call.rows() <= kMaxTokens &&
          make_plan(call, runtime::device(problem.device.device_id)).has_value();

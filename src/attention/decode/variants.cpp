@@ -73,6 +73,7 @@ runtime::KernelSpec AttendVariant::spec() const {
   std::string name = concat("decode.", spell(element).label, ".d", head_columns);
   if (slices * slice_columns != head_columns) name += concat('v', slices * slice_columns);
   name += concat(shared_kv ? "shared" : "", masked ? ".intervals" : "", spell(score_form).label);
+  if (records_maxima) name += ".maxima";
   if (piece_bytes != 16) name += concat(".piece", piece_bytes);
   return {.name = concat(name, ".t", shape.rows(), 'x', step_keys, 'x', stages),
           .source = concat("#include \"attention/decode/sm80_attend.cuh\"\n",                          //
@@ -80,9 +81,10 @@ runtime::KernelSpec AttendVariant::spec() const {
                            "  static constexpr ", kNamespace, "::BlockShape kShape = {",               //
                            element_bytes, ", ", piece_bytes, ", ", head_columns, ", ", slice_columns,  //
                            ", ", slices, ", ", row_warps, ", ", step_keys, ", ", stages, ", ", shared_kv,
-                           "};\n",                                               //
-                           "  using Element = ", spell(element).code, ";\n",     //
-                           "  static constexpr bool kMasked = ", masked, ";\n",  //
+                           "};\n",                                                              //
+                           "  using Element = ", spell(element).code, ";\n",                    //
+                           "  static constexpr bool kMasked = ", masked, ";\n",                 //
+                           "  static constexpr bool kRecordsMaxima = ", records_maxima, ";\n",  //
                            "  static constexpr auto kScoreForm = tilesieve::ScoreForm::",
                            spell(score_form).code, ";\n};\n"),
           .entry = concat(kNamespace, "::sm80_attend<Config>")};
@@ -100,14 +102,15 @@ runtime::KernelSpec MergeVariant::spec() const {
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   std::vector<runtime::KernelSpec> specs = {SurveyVariant::spec()};
   for (const ElementType element : {ElementType::kBFloat16, ElementType::kFloat16}) {
-    const auto add = [&](const Demand& demand, bool masked) {
+    const auto add = [&](const Demand& demand, bool masked, bool records_maxima = false) {
       const BlockShape shape = *shape_for(demand, runtime::max_shared_bytes(compute_capability));
-      specs.push_back(AttendVariant{shape, element, masked, ScoreForm::kScaled}.spec());
+      specs.push_back(AttendVariant{shape, element, masked, ScoreForm::kScaled, records_maxima}.spec());
     };
     specs.push_back(MergeVariant{element}.spec());
     for (const int size : {64, 128, 256}) {
       for (const bool masked : {false, true}) add({element, size, size, 16}, masked);
     }
+    add({element, 128, 128, 16}, false, /*records_maxima=*/true);
     add({element, 128, 128, 64}, false);
     add({element, 192, 128, 16}, false);
     add({element, 576, 512, 128, true}, false);

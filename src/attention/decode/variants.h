@@ -32,6 +32,7 @@ struct AttendVariant {
   ElementType element;
   bool masked;
   ScoreForm score_form;
+  bool records_maxima = false;
 
   auto operator<=>(const AttendVariant&) const = default;
   runtime::KernelSpec spec() const;
