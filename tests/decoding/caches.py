@@ -52,8 +52,7 @@ class Cache(Data):
         return k, k[..., : v.shape[3]] if self.shared else v, table
 
     def arguments(self, mask=None, *, causal=False, window=None, **options):
-        within_reach = self.visible(None, causal, window).any(2).any(1)
-        seen = within_reach if mask is None else within_reach & mask.to_dense().any(2).any(1)
+        within_reach, seen = (self.visible(each, causal, window).any(2).any(1) for each in (None, mask))
         k, v, table = self.stored(within_reach, seen)
         return {
             "q": self.q,

@@ -95,13 +95,15 @@ class Feed {
     start_gathering<kShape.piece_bytes, 16, kShape.slices>(queries(), q, address, seat_.slice());
   }
 
-  // A key that nobody may see is loaded as zeros, since a weight of 0 would not cancel a NaN.
+  // A key that no row of the strand sees is loaded as zeros, since a weight of 0 would not cancel a NaN.
   TS_DEVICE Staged start_loading_step(int stage) {
     const Work& work = params_.work;
     const Lookup own = next_;
-    const bool wanted = work.cache.has(own.page) && !(Config::kMasked && own.bounds.hides_all());
+    const Range near = sequence_.queries_seeing(own.key, packing().queries(strand_));
+    const bool wanted =
+        work.cache.has(own.page) && !near.empty() && !(Config::kMasked && own.bounds.hides(near));
     const int first_query = packing().query(first_row());
-    uint32_t visible = wanted ? sequence_.queries_seeing(own.key).bits(first_query) : 0;
+    uint32_t visible = wanted ? near.bits(first_query) : 0;
     if constexpr (Config::kMasked)
       visible &= ~work.mask_of(strand_).hidden_queries(own.bounds, 0, first_query);
 

@@ -27,9 +27,9 @@ struct Sequence {
             clamped(some_queries.end - 1 + offset + reach.right, 0, length)};
   }
 
-  TS_PORTABLE Range queries_seeing(int used_key) const {
+  TS_PORTABLE Range queries_seeing(int used_key, Range among) const {
     const int level = used_key - length + queries;
-    return {level - reach.right + 1, level + reach.left};
+    return {greater(level - reach.right + 1, among.begin), lesser(level + reach.left, among.end)};
   }
 };
 
@@ -75,6 +75,10 @@ struct Packing {
 
   TS_PORTABLE int query(int row) const { return row / heads; }
   TS_PORTABLE int head(const Strand& strand, int row) const { return strand.first_head + row % heads; }
+
+  TS_PORTABLE Range queries(const Strand& strand) const {
+    return {query(strand.first_row), query(lesser<int>(strand.first_row + strand_rows, rows) - 1) + 1};
+  }
 
   TS_PORTABLE Strand strand(int index) const {
     const int pack = index / strands;

@@ -112,8 +112,8 @@ def decode_attention(
     call = _DECODE.shortcut(*tensors) or _DECODE.dispatch
     # Compiled code may run in a CUDA graph's memory pool, where only its results may outlive it.
     lender = None if workspace is None or torch.compiler.is_compiling() else id(workspace)
-    results: tuple[Tensor, Tensor]
-    results = call(*tensors, *mask_lengths, causal, *window_sides(window), scale, softcap, lender)
+    options = causal, *window_sides(window), scale, softcap
+    results: tuple[Tensor, Tensor] = call(*tensors, *mask_lengths, *options, lender)
     return results if return_lse else results[0]
 
 

@@ -73,17 +73,18 @@ class Worker {
 
   // A bit for each of the strand's queries that sees a used key.
   std::uint32_t queries_seeing(int key) const {
-    const std::uint32_t near = work_.sequence(strand_.batch).queries_seeing(key).bits(query(0));
+    const Range queries = work_.packing.queries(strand_);
+    const std::uint32_t near = work_.sequence(strand_.batch).queries_seeing(key, queries).bits(queries.begin);
     if (!call_.is_masked()) return near;
     const TileMask mask = work_.mask_of(strand_);
-    return near & ~mask.hidden_queries(mask.key(0, key), 0, query(0));
+    return near & ~mask.hidden_queries(mask.key(0, key), 0, queries.begin);
   }
 
   // A key that no lane sees gets no slot and is loaded as zeros: a weight of 0 would not cancel a NaN.
   void read_mask(Range keys) {
-    const std::uint32_t all_queries = low_bits(query(lanes() - 1) - query(0) + 1);
+    const std::uint32_t all_queries = work_.packing.queries(strand_).bits(query(0));
     for (int key = keys.begin; key < keys.end; ++key) {
-      const std::uint32_t seeing = queries_seeing(key) & all_queries;
+      const std::uint32_t seeing = queries_seeing(key);
       std::uint32_t hidden = 0;
       for (int lane = 0; seeing != all_queries && lane < lanes(); ++lane)
         hidden |= (~seeing >> (query(lane) - query(0)) & 1U) << lane;
