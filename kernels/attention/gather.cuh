@@ -5,18 +5,16 @@
 
 namespace tilesieve {
 
-template <int kHeadSize>
 __global__ void __launch_bounds__(kPassThreads) attention_gather(const GatherParams params) {
-  constexpr int kRowChunks = kHeadSize / 8;
   const int64_t chunk = int64_t{blockIdx.x} * kPassThreads + threadIdx.x;
   if (chunk >= params.chunks) return;
 
-  const int64_t row = chunk / kRowChunks;
+  const int64_t row = chunk / params.row_chunks;
   const int64_t token = row / params.heads;
   const uint16_t* source = params.source + token / params.tokens * params.batch_stride +
                            token % params.tokens * params.token_stride +
                            row % params.heads * params.head_stride +
-                           chunk % kRowChunks * 8 * params.channel_stride;
+                           chunk % params.row_chunks * 8 * params.channel_stride;
   const auto pair = [&](int i) {
     return source[i * params.channel_stride] | uint32_t{source[(i + 1) * params.channel_stride]} << 16;
   };

@@ -73,6 +73,8 @@ struct QueryScratch {
   void* dq_sums;    // floats, one for each query and channel
   Divisor heads;
   Divisor tiles;
+  // The terms once more, as [batch, heads, queries], for a kernel whose query tiles are others. May be null.
+  RowTerms<1>* by_token = nullptr;
 
   TS_PORTABLE int index(int batch, int head, int tile) const { return (batch * heads + head) * tiles + tile; }
 
@@ -90,8 +92,10 @@ struct DeltaParams {
   RowValues d_lse;
   QueryScratch scratch;
   Masks mask;
-  int* counters;  // the main kernel's, to be zeroed
+  int* counters;  // the main kernels', to be zeroed
   int64_t counter_count;
+  int value_chunks;  // groups of eight elements in a row of `out`
+  int sum_quads;     // groups of four floats in a tile's sums of dQ; 0 if there are none
 };
 
 struct DsinkParams {
@@ -101,11 +105,15 @@ struct DsinkParams {
   int batch;
 };
 
-struct DkvParams {
-  const float* parts;  // [2, batch, kv heads, parts_per_head, keys, size]
-  void* d_k;           // contiguous, like d_v
-  void* d_v;
-  int64_t quads;  // groups of four elements in each gradient
+struct PartsParams {
+  struct Gradient {
+    const float* parts;  // [batch, kv heads, parts_per_head, keys, size]
+    void* sums;          // contiguous
+    int row_quads;       // groups of four elements
+  };
+
+  Gradient gradients[2];
+  int64_t rows;
   int key_length;
   int kv_heads;
   int parts_per_head;
@@ -119,6 +127,7 @@ struct GatherParams {
   int64_t head_stride;
   int64_t channel_stride;
   int64_t chunks;  // groups of eight elements
+  int row_chunks;
   int tokens;
   int heads;
 };

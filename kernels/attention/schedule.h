@@ -41,9 +41,6 @@ struct Streams {
 };
 
 // Blocks draw numbered tickets, each for one tile of one stream. A mask ranks its tiles, the heaviest first.
-//
-// The order is a fixed function of the mask, and a block works on its tickets in the order drawn. So an item
-// may wait for items with lower tickets, as summing dQ in turn needs, however few blocks are resident.
 struct Schedule {
   Streams streams;
   Divisor tiles;  // of each stream

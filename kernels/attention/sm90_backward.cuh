@@ -1,26 +1,26 @@
-// Attention's backward pass on Hopper. docs/attention-kernels.md explains the schedule.
+// Attention's backward pass on Hopper, in one kernel, for heads up to 128. docs/attention-kernels.md explains
+// the schedule.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/hidden_scores.cuh"
 #include "attention/sm90_dq_sums.cuh"
-#include "attention/sm90_grid_copy.cuh"
-#include "attention/sm90_scheduler.cuh"
-#include "attention/softmax.cuh"
+#include "attention/sm90_results.cuh"
+#include "attention/sm90_softmax_gradient.cuh"
 #include "common/sm90_mma.cuh"
 
 namespace tilesieve {
 
-// Config gives Element, Mask (and with it the tile shape), kHeadSize and kScoreForm.
 template <class Config>
 struct Sm90Backward {
   using Element = typename Config::Element;
   using Mask = typename Config::Mask;
+  using Own = KeySide<Config>;
   using Params = BackwardParams<typename Mask::Params>;
 
   static constexpr bool kOnGrid = kIsOnGrid<typename Mask::Params>;
   static constexpr int kHeadSize = Config::kHeadSize;
+  static constexpr int kValueSize = Config::kValueSize;
   static constexpr int kQueryTile = Mask::kQueryTile;
   static constexpr int kKeyTile = Mask::kKeyTile;
 
@@ -28,7 +28,7 @@ struct Sm90Backward {
   static constexpr int kThreads = kWarpgroupSize + kConsumerWarps * kWarpSize;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
-  using Dq = DqSums<Element, kHeadSize, Mask>;
+  using Dq = DqSums<Element, SharedTile<kKeyTile, kHeadSize>::kSlabs, Mask>;
   static constexpr int kStages = 2;
   static_assert(Dq::kPieces == kConsumerWarps, "each consumer warp computes one piece of dQ");
 
@@ -37,22 +37,22 @@ struct Sm90Backward {
     int scratch_index;
   };
 
-  using WarpRows = SharedTile<kWarpRows, kHeadSize>;
   // K is in use until an item's last product, so it has two stages. The one just spent then carries dV out.
   union KeyStage {
     SharedTile<kKeyTile, kHeadSize> k;
-    WarpRows d_v[kConsumerWarps];
+    SharedTile<kWarpRows, kValueSize> d_v[kConsumerWarps];
   };
+  static_assert(sizeof(KeyStage) == sizeof(KeyStage::k), "V may not have more slabs than K");
   union Outbox {
     DqPiece d_q;
-    WarpRows d_k;
+    SharedTile<kWarpRows, kHeadSize> d_k;
   };
 
   struct Shared {
     KeyStage keys[kStages];
-    SharedTile<kKeyTile, kHeadSize> v;
+    SharedTile<kKeyTile, kValueSize> v;
     SharedTile<kQueryTile, kHeadSize> q[kStages];
-    SharedTile<kQueryTile, kHeadSize> d_out[kStages];
+    SharedTile<kQueryTile, kValueSize> d_out[kStages];
     SharedTile<kQueryTile, kKeyTile> d_scores[2];
     Outbox outboxes[kConsumerWarps];
     RowTerms<kQueryTile> row_terms[kStages];  // arrive with Q
@@ -67,7 +67,7 @@ struct Sm90Backward {
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
-  // The loader warp. An item's query heads all visit the same tiles, and add to the same dK and dV.
+  // The loader warp.
   TS_DEVICE static void load(const Params& params, Shared& shared) {
     uint32_t items = 0;
     uint32_t step = 0;
@@ -128,8 +128,7 @@ struct Sm90Backward {
     }
   }
 
-  // A warpgroup that owns 64 keys. Its scores are transposed, keys by queries, so that P and dS feed the
-  // products for dV and dK straight from registers.
+  // A warpgroup that owns 64 keys.
   class Consumer {
    public:
     TS_DEVICE Consumer(const Params& params, Shared& shared, int warp)
@@ -150,7 +149,7 @@ struct Sm90Backward {
 
    private:
     using Scores = Accumulator<kQueryTile>;
-    using Hidden = HiddenByRow<kQueryTile>;
+    using Hidden = typename Own::Hidden;
     static constexpr int kHalfBlocks = Fragment<Element, kQueryTile / 2>::kBlocks;
 
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
@@ -195,7 +194,9 @@ struct Sm90Backward {
       const Visit visit = step.visit.from_lane(0);
       Hidden hidden;
       if (visit.partial()) {
-        hidden.gather([&](int first) { return mask(item_).hidden_queries(key_, visit.tile(), first); });
+        const uint32_t blank = Mask::kStoresKeys ? visit.blank() : 0;
+        hidden.gather(
+            [&](int first) { return mask(item_).hidden_queries(key_, visit.tile(), first) | blank; });
       }
       finish_products<0>(p, d_p);
       if (visit.partial()) hidden.fill(p, -kInfinity);
@@ -244,59 +245,38 @@ struct Sm90Backward {
     // Turns 16 queries' scores into P, and their dP into dS.
     TS_DEVICE void differentiate_softmax(Scores& p, Scores& d_p, int block,
                                          const RowTerms<kQueryTile>& terms) {
-      constexpr ScoreForm kForm = Config::kScoreForm;
-      const auto of_query = [](const float* term, int column) {
-        const float2 pair = reinterpret_cast<const float2*>(term + Scores::first_column())[column / 2 * 4];
-        return column % 2 == 0 ? pair.x : pair.y;
-      };
-
       p.for_each([&](float& score, int row, int column) {
         if (column / 4 != block) return;
-        // Shaping comes after masking here, which needs fewer registers, but it loses a hidden score's
-        // infinity.
-        const bool hidden = kForm != ScoreForm::kScaled && score == -kInfinity;
-        const float x = shaped<kForm>(score, params_.scores);
-        const float slope = kForm == ScoreForm::kSoftcapped ? __saturatef(1 - x * x) : 1;
-        score = hidden ? 0 : fast_exp2(x * params_.scores.outer - of_query(terms.lse2, column));
-        d_p(row, column) = score * ((d_p(row, column) - of_query(terms.delta, column)) * slope);
+        const Weight weight =
+            weight_of<Config::kScoreForm>(score, params_.scores, Own::Rows::lse2(terms, row, column));
+        score = weight.value;
+        d_p(row, column) = score * ((d_p(row, column) - Own::Rows::delta(terms, row, column)) * weight.slope);
       });
     }
 
+    TS_DEVICE bool sums_are_split() const { return Own::kMaySplitSums && params_.d_heads.parts != nullptr; }
+    TS_DEVICE WarpResults<Own> results() const { return {params_, item(item_ - 1), first_key()}; }
+
     TS_DEVICE void store_d_v() {
-      if (!kOnGrid && params_.dkv_parts != nullptr) return store_part(d_v_, 1);
+      if (sums_are_split()) return results().store_part(d_v_, params_.d_values);
       NamedBarrier<kConsumerWarps * kWarpSize>{1}.sync();
-      store(d_v_, shared_.keys[(item_ - 1) % kStages].d_v[warp_], params_.d_v);
+      store(d_v_, shared_.keys[(item_ - 1) % kStages].d_v[warp_], params_.d_v_map);
     }
 
     TS_DEVICE void store_d_k() {
       d_k_.for_each([&](float& value, int, int) { value *= params_.scale; });
-      if (!kOnGrid && params_.dkv_parts != nullptr) return store_part(d_k_, 0);
+      if (sums_are_split()) return results().store_part(d_k_, params_.d_heads);
       await_departure</*dV*/ 1>();
-      store(d_k_, shared_.outboxes[warp_].d_k, params_.d_k);
+      store(d_k_, shared_.outboxes[warp_].d_k, params_.d_k_map);
     }
 
-    TS_DEVICE void store(const Accumulator<kHeadSize>& gradient, WarpRows& through, const auto& map) {
+    template <int kColumns>
+    TS_DEVICE void store(const Accumulator<kColumns>& gradient, auto& through, const auto& map) {
       const WorkItem& work = item(item_ - 1);
-      Fragment<Element, kHeadSize> rows;
+      Fragment<Element, kColumns> rows;
       rows.pack(gradient);
       send_rows(rows, through, map,
                 {mask(item_ - 1).keys().origin(work.tile) + first_key(), work.kv_head, work.batch});
-    }
-
-    TS_DEVICE void store_part(Accumulator<kHeadSize>& gradient, int64_t which) {
-      const WorkItem& work = item(item_ - 1);
-      const int64_t part = which * params_.schedule.streams.count + work.stream;
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const int token = mask(item_ - 1).keys().token(work.tile, first_key() + gradient.row_in_warp(row));
-        if (token < 0) continue;
-        float* values = params_.dkv_parts + (part * mask(item_ - 1).keys().size() + token) * kHeadSize;
-        auto* pairs = reinterpret_cast<float2*>(values + gradient.first_column());
-#pragma unroll
-        for (int column = 0; column < gradient.kOwnColumns; column += 2) {
-          pairs[gradient.column_offset(column) / 2] = {gradient(row, column), gradient(row, column + 1)};
-        }
-      }
     }
 
     // Put off until the next item is under way, by when the sends have had their time.
@@ -315,7 +295,7 @@ struct Sm90Backward {
     uint32_t step_ = 0;
     typename Mask::Key key_;
     Accumulator<kHeadSize> d_k_;
-    Accumulator<kHeadSize> d_v_;
+    Accumulator<kValueSize> d_v_;
   };
 };
 
@@ -345,7 +325,7 @@ __global__ void __launch_bounds__(Sm90Backward<Config>::kThreads, 1)
       Kernel::load(params, shared);
     } else if (warp == 1) {
       shared.scheduler.template run<FromKeyTile<typename Kernel::Mask>>(
-          params, [&] { return draw_ticket(&params.progress->next_item); });
+          params, [&] { return draw_ticket(params.next_ticket); });
     } else if (d_q.worth_overlapping()) {
       d_q.template close_remaining<1>();
     }

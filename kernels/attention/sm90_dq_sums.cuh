@@ -36,13 +36,13 @@ struct alignas(128) DqPiece {
 };
 
 // Whole warps call the methods.
-template <class Element, int kHeadSize, class Mask>
+template <class Element, int kSlabs, class Mask>
 class DqSums {
  public:
   using Params = BackwardParams<typename Mask::Params>;
 
   static constexpr int kQueryTile = Mask::kQueryTile;
-  static constexpr int kPieces = kQueryTile / kWarpRows * (kHeadSize / kSlabColumns);
+  static constexpr int kPieces = kQueryTile / kWarpRows * kSlabs;
 
   TS_DEVICE static int first_query(uint32_t piece) { return piece * kWarpRows % kQueryTile; }
   TS_DEVICE static int first_channel(uint32_t piece) { return piece * kWarpRows / kQueryTile * kSlabColumns; }
@@ -76,7 +76,7 @@ class DqSums {
   TS_DEVICE void close_remaining() const {
     const Streams& streams = params_.schedule.streams;
     const int count = streams.count * streams.heads * params_.scratch.tiles;
-    for (int ticket; (ticket = draw_ticket(&params_.progress->next_to_close)) < count;) {
+    for (int ticket; (ticket = draw_ticket(params_.next_to_close)) < count;) {
       const auto [stream, rank] = streams.place(ticket / streams.heads, params_.scratch.tiles);
       const int batch = streams.batch(stream);
       const int head = streams.first_head(stream) + ticket % streams.heads;
@@ -129,7 +129,7 @@ class DqSums {
         const uint4 rounded = {pair(0), pair(1), pair(2), pair(3)};
         const int token = queries.token(tile, first_query(half / 2) + half % 2 * 4 + first_row + row * 8);
         char* destination = d_q + uint64_t{token_stride} * static_cast<uint32_t>(token);
-        if (token >= 0)
+        if (token >= 0 && first_channel(half / 2) + chunk * kChunkColumns < params_.d_heads.size)
           __stcs(reinterpret_cast<uint4*>(destination) + first_channel(half / 2) / kChunkColumns, rounded);
       }
     }

@@ -1,145 +1,68 @@
-// Attention's forward pass on Hopper. docs/attention-kernels.md explains the schedule.
+// Attention's forward pass on Hopper, for heads up to 256. docs/attention-kernels.md explains the schedule.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/sm90_forward_mask.cuh"
-#include "attention/sm90_grid_copy.cuh"
-#include "attention/sm90_params.h"
-#include "attention/sm90_scheduler.cuh"
-#include "attention/softmax.cuh"
-#include "common/sm90_copy.cuh"
-#include "common/sm90_mma.cuh"
+#include "attention/sm90_feed.cuh"
+#include "attention/sm90_results.cuh"
+#include "attention/sm90_values.cuh"
 
 namespace tilesieve {
 
-// Config gives Element, Mask (and with it the tile shape), kHeadSize, kScoreForm and kWidth: how many of
-// a tile's keys each warpgroup multiplies.
+// Config is as the sides take it, and also gives kMaxima and kFp8, under which Element is the output's type
+// alone.
 template <class Config>
 struct Sm90Forward {
   using Element = typename Config::Element;
   using Mask = typename Config::Mask;
+  using Own = QuerySide<Config>;
   using Params = ForwardParams<typename Mask::Params>;
-  using Hidden = HiddenKeys<Mask, Config::kWidth>;
 
   static constexpr bool kOnGrid = kIsOnGrid<typename Mask::Params>;
+  static constexpr bool kFp8 = Config::kFp8;
   static constexpr int kHeadSize = Config::kHeadSize;
-  static constexpr int kQueryTile = Mask::kQueryTile;
-  static constexpr int kKeyTile = Mask::kKeyTile;
-  // A query tile too tall for one block is shared by a cluster, which fetches each K and V once.
-  static constexpr int kBlocks = kQueryTile == 256 ? 2 : 1;
-  static constexpr int kBlockRows = kQueryTile / kBlocks;
-  static constexpr int kConsumers = kBlockRows / kWarpgroupRows;
+  static constexpr int kValueSize = Config::kValueSize;
+  static constexpr int kSize = greater(kHeadSize, kValueSize);
+  static constexpr int kConsumers = Own::kBlockRows / kWarpgroupRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kOwnKeys = Accumulator<Config::kWidth>::kOwnColumns;
 
   // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at
   // once. Only the plainest kernels have the room.
-  static constexpr bool kQueryInRegisters = kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled;
-  static constexpr int kQueryStages = kQueryInRegisters || kHeadSize > 64 ? 1 : 2;
-  static constexpr int kStages = kHeadSize > 64 ? 2 : 4;
-  static constexpr int kOwnKeys = Accumulator<Config::kWidth>::kOwnColumns;
-  // An item's record outlives its Q: it is read once more while the next item starts.
-  static constexpr int kItemSlots = 4;
+  static constexpr bool kQueryInRegisters = kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled &&
+                                            kSize <= 128 && !kFp8 && !Config::kMaxima;
+  static constexpr bool kHasOutboxes = kSize <= 128;
 
+  static constexpr FeedShape feed_shape() {
+    const int per_column = kFp8 ? 2 : 1;
+    const bool one_slab = kSize / per_column <= kSlabColumns;
+    const int query_stages = one_slab && !kQueryInRegisters ? 2 : 1;
+    const int stages = one_slab ? 4 - kFp8 : 2;
+    return {.head_columns = kHeadSize / per_column,
+            .value_columns = kValueSize / per_column,
+            .own_stages = query_stages,
+            .head_stages = stages,
+            .value_stages = kFp8 ? 2 : stages,
+            .own_is_free_early = kQueryInRegisters || query_stages > 1,
+            .values_trail = !kFp8};
+  }
+  using Inputs = Feed<Config, feed_shape()>;
+  using Output =
+      cuda::std::conditional_t<kFp8, WeightedFp8Values<kValueSize, kWarpgroupWarps - Inputs::kWarps>,
+                               WeightedValues<Element, Config::kWidth, kValueSize>>;
+  using Staging = typename Output::Staging;
+
+  struct NoOutboxes {};
   struct Shared {
-    SharedTile<kBlockRows, kHeadSize> q[kQueryStages];
-    SharedTile<kKeyTile, kHeadSize> k[kStages];
-    SharedTile<kKeyTile, kHeadSize> v[kStages];
-    SharedTile<kWarpRows, kHeadSize> outboxes[kConsumerWarps];
-    typename Hidden::Staged masks[kStages];  // arrive with K, for partial tiles
-    WorkItem items[kItemSlots];              // arrive with Q
-    Visit visits[kStages];                   // arrive with K
-    Ring<kQueryStages> q_ring;
-    Ring<kStages, kBlocks> k_ring;
-    Ring<kStages, kBlocks> v_ring;
-    Scheduler scheduler;
-    PairedTickets paired_tickets;
-    typename Hidden::Masker masker;
+    Inputs feed;
+    cuda::std::conditional_t<kHasOutboxes, SharedTile<kWarpRows, kValueSize>[kConsumerWarps], NoOutboxes>
+        outboxes;
+    Staging staging;
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
-
-  TS_DEVICE static int first_block_row() { return blockIdx.x % kBlocks * kBlockRows; }
-
-  // The loader warp. V trails K by one visit, which is the order in which the consumers need and free them.
-  TS_DEVICE static void load(const Params& params, Shared& shared) {
-    uint32_t items = 0;
-    uint32_t step = 0;
-    TileOrigin trailing{};
-    const auto load_trailing_v = [&] {
-      if (step == 0) return;
-      Barrier& arrived = shared.v_ring.acquire(step - 1, "a free V stage");
-      if (elected()) {
-        arrived.arrive_expecting(sizeof(shared.v[0]));
-        load_shared_tile<kBlocks>(shared.v[(step - 1) % kStages], params.v, trailing, arrived);
-      }
-    };
-
-    bool starts_item = true;
-    for (uint32_t received = 0;; ++received) {
-      const VisitBatch batch = shared.scheduler.receive(received);
-      const WorkItem& item = batch.item;
-      const Mask mask(params.mask, item.batch, item.head);
-      if (starts_item) {
-        Barrier& arrived = shared.q_ring.acquire(items, "a free Q stage");
-        if (elected()) {
-          shared.items[items % kItemSlots] = item;
-          arrived.arrive_expecting(item.tile < 0 ? 0 : sizeof(shared.q[0]));
-          if (item.tile >= 0) {
-            const TileOrigin origin = {mask.queries().origin(item.tile) + first_block_row(), item.head,
-                                       item.batch};
-            load_tile(shared.q[items % kQueryStages], params.q, origin, arrived, kUsedOnce);
-          }
-        }
-        if (item.tile < 0) break;
-        ++items;
-      }
-
-      for (int i = 0; i < batch.count; ++i, ++step) {
-        if (i == greater(batch.count - Scheduler::kLead, 0)) shared.scheduler.request_next(received);
-        const Visit visit =
-            batch.visit.from_lane(i).placed(starts_item, batch.ends_item && i == batch.count - 1);
-        const TileOrigin origin = {mask.keys().origin(visit.tile()), item.kv_head, item.batch};
-        const uint32_t stage = step % kStages;
-        Barrier& arrived = shared.k_ring.acquire(step, "a free K stage");
-        if (elected()) {
-          const bool with_keys = Mask::kStoresKeys && visit.partial();
-          shared.visits[stage] = visit;
-          arrived.arrive_expecting(sizeof(shared.k[0]) + (with_keys ? sizeof(shared.masks[0]) : 0));
-          load_shared_tile<kBlocks>(shared.k[stage], params.k, origin, arrived);
-          if constexpr (Mask::kStoresKeys) {
-            if (with_keys) load_bytes(shared.masks[stage].keys, mask.stored_keys(visit.tile()), arrived);
-          }
-        }
-        load_trailing_v();
-        trailing = origin;
-        starts_item = visit.last();
-      }
-    }
-    load_trailing_v();
-    shared.k_ring.outlast_consumers(step);
-    shared.v_ring.outlast_consumers(step);
-  }
-
-  // The masker warp, which only a grid has. It follows the loader's visits, and shares in filling K's stages.
-  TS_DEVICE static void stage_masks(const Params& params, Shared& shared) {
-    uint32_t step = 0;
-    for (uint32_t received = 0;; ++received) {
-      const VisitBatch batch = shared.scheduler.receive(received);
-      if (batch.item.tile < 0) return;
-      shared.scheduler.request_next(received);
-      shared.masker.start(params.mask, batch.item.tile);
-      for (int i = 0; i < batch.count; ++i, ++step) {
-        const Visit visit = batch.visit.from_lane(i);
-        Barrier& arrived = shared.k_ring.acquire(step, "a free stage for a mask");
-        if (visit.partial())
-          shared.masker.stage(params.mask, batch.item, visit.tile(), shared.masks[step % kStages]);
-        arrived.arrive_as_warp();
-      }
-    }
-  }
 
   // A warpgroup that owns 64 query rows. All its items form one stream of steps. A step starts the scores of
   // one visit and the output product of the visit before, even where that belongs to the previous item, so
@@ -147,7 +70,7 @@ struct Sm90Forward {
   class Consumer {
    public:
     TS_DEVICE Consumer(const Params& params, Shared& shared, int warp)
-        : params_(params), shared_(shared), warp_(warp) {}
+        : params_(params), shared_(shared), feed_(shared.feed), warp_(warp) {}
 
     TS_DEVICE void run() {
       if (!receive_query()) return;
@@ -159,50 +82,49 @@ struct Sm90Forward {
       pass_turn();
       finish_products<0>(scores_);
       prepare_scores();
-      softmax_.weigh<0, kOwnKeys>(scores_, params_.scores.outer);
-      weights_.pack(scores_);
+      softmax_.weigh<0, kOwnKeys>(scores_, score_scale().outer);
+      output_.take(scores_);
 
       while (true) {
-        const bool accumulate = !visit_.first();
+        const bool was_first = visit_.first();
         const bool new_item = visit_.last();
         const int first_value = hidden_.first_key;
         ++step_;
         clear_unseen_values();
         if (new_item) {
           ++item_;
-          if (!receive_query()) return finish(first_value, accumulate);
+          if (!receive_query()) return finish(first_value, was_first);
         }
         receive_key();
 
         await_turn();
         start_scores();
-        start_output(first_value, accumulate);
+        start_output(first_value, was_first);
         pass_turn();
 
         float output_scale[2];
-        if (new_item) close_rows(output_scale);
+        if (new_item) close_previous_item(output_scale);
         finish_products<1>(scores_);
         const bool decayed = prepare_scores();
 
         // The output product ends about halfway through the exponentials; the rest hide the packing.
-        softmax_.weigh<0, kOwnKeys / 2>(scores_, params_.scores.outer);
+        softmax_.weigh<0, kOwnKeys / 2>(scores_, score_scale().outer);
         softmax_.settle();
-        finish_products<0>(output_);
-        shared_.v_ring.release(step_ - 1);
-        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, params_.scores.outer);
-        weights_.pack(scores_);
+        finish_output(new_item);
+        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, score_scale().outer);
+        output_.take(scores_);
         if (new_item) {
           store_output(output_scale);
         } else if (decayed) {
-          scale_output(decay_);
+          output_.scale(decay_);
         }
       }
     }
 
    private:
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
-    TS_DEVICE int first_row() const { return first_block_row() + warp_ * kWarpRows; }
-    TS_DEVICE const WorkItem& item(uint32_t index) const { return shared_.items[index % kItemSlots]; }
+    TS_DEVICE int first_row() const { return Own::first_block_row() + warp_ * kWarpRows; }
+    TS_DEVICE ScoreScale score_scale() const { return kFp8 ? descaled_ : params_.scores; }
 
     // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
     using Turn = NamedBarrier<2 * kWarpgroupSize>;
@@ -211,118 +133,130 @@ struct Sm90Forward {
     TS_DEVICE void pass_turn() const { Turn{place() == kConsumers - 1 ? 1 : 2 + place()}.arrive(); }
 
     TS_DEVICE bool receive_query() {
-      shared_.q_ring.wait(item_, "Q");
-      if (uniform(item(item_).tile) < 0) return false;
+      if (!feed_.items.receive(item_)) return false;
       if constexpr (kQueryInRegisters) {
-        query_.load(shared_.q[0], warp_ * kWarpRows);
-        shared_.q_ring.release(item_);
+        query_.load(feed_.own(item_).heads, warp_ * kWarpRows);
+        feed_.items.release_rows(item_);
       }
+      if constexpr (kFp8) descale_scores();
       return true;
     }
 
-    TS_DEVICE void receive_key() {
-      shared_.k_ring.wait(step_, "K");
-      visit_ = shared_.visits[step_ % kStages].from_lane(0);
-      if (visit_.partial())
-        hidden_.find(params_.mask, item(item_), first_row(), visit_.tile(), shared_.masks[step_ % kStages]);
-    }
-
-    // A weight of zero does not silence a NaN, so the values of keys that nobody sees are overwritten.
-    TS_DEVICE void clear_unseen_values() {
-      if (!visit_.partial() || !__any_sync(kAllLanes, hidden_.unseen != 0)) return;
-      shared_.v_ring.wait(step_ - 1, "V");
-      static_assert(Hidden::kShare <= kConsumerWarps,
-                    "all warps hold the same keys, and each clears one a lane");
-      if (hidden_.unseen >> warp_ & 1) shared_.v[(step_ - 1) % kStages].zero_row(Hidden::slot(warp_));
-      hidden_.unseen = 0;
-      fence_for_async_readers();
-      NamedBarrier<kConsumerWarps * kWarpSize>{1 + kConsumers}.sync();
-    }
-
-    TS_DEVICE void start_scores() {
-      const auto keys = rows_of(shared_.k[step_ % kStages], hidden_.first_key);
-      if constexpr (kQueryInRegisters) {
-        start_product<Element>(scores_, query_, keys);
+    // What multiplies masked scores must be positive, so a negative factor goes into Q.
+    TS_DEVICE void descale_scores() {
+      const WorkItem& item = feed_.items[item_];
+      const float factor =
+          params_.descales.q.at(item.batch, item.head) * params_.descales.k.at(item.batch, item.kv_head);
+      descaled_ = params_.scores;
+      if constexpr (Config::kScoreForm == ScoreForm::kScaled) {
+        const float outer = fabsf(descaled_.outer * factor);
+        descaled_.outer = outer == 0 ? cuda::std::numeric_limits<float>::min() : outer;
+        if (!__any_sync(kAllLanes, factor < 0)) return;
+        auto* words = reinterpret_cast<uint32_t*>(feed_.own(item_).heads.slabs[0][warp_ * kWarpRows]);
+#pragma unroll 1
+        for (int row = 0; row < kWarpRows; ++row) words[row * kWarpSize + lane_index()] ^= 0x80808080;
+        fence_for_async_readers();
       } else {
-        start_product<Element>(scores_,
-                               rows_of(shared_.q[item_ % kQueryStages], warpgroup() * kWarpgroupRows), keys);
+        descaled_.inner *= factor;
       }
     }
 
-    TS_DEVICE void start_output(int first_value, bool accumulate) {
-      shared_.v_ring.wait(step_ - 1, "V");
-      start_product<Element>(output_, weights_, columns_of(shared_.v[(step_ - 1) % kStages], 0, first_value),
-                             accumulate);
+    TS_DEVICE void receive_key() {
+      visit_ = feed_.receive_heads(step_);
+      if (visit_.partial())
+        hidden_.find(params_.mask, feed_.items[item_], first_row(), visit_, feed_.notes(step_));
+    }
+
+    TS_DEVICE void clear_unseen_values() {
+      if (!visit_.partial() || !__any_sync(kAllLanes, hidden_.unseen != 0)) return;
+      shared_.staging.ring(feed_).wait(step_ - 1, "V");
+      clear_unseen_keys<kConsumerWarps>(hidden_, warp_,
+                                        [&](int key) { shared_.staging.clear_key(feed_, step_ - 1, key); });
+    }
+
+    TS_DEVICE void start_scores() {
+      using Input = cuda::std::conditional_t<kFp8, Float8, Element>;
+      const auto keys = rows_of(feed_.heads(step_), hidden_.first_key);
+      if constexpr (kQueryInRegisters) {
+        start_product<Input>(scores_, query_, keys);
+      } else {
+        start_product<Input>(scores_,
+                             rows_of(feed_.own(item_).heads, unhoisted(warpgroup()) * kWarpgroupRows), keys);
+      }
+    }
+
+    TS_DEVICE void start_output(int first_value, bool starts_item) {
+      shared_.staging.ring(feed_).wait(step_ - 1, "V");
+      output_.start(shared_.staging.operand(feed_, step_ - 1, first_value), step_ - 1, starts_item);
+    }
+
+    TS_DEVICE void finish_output(bool ends_item) {
+      output_.finish(step_ - 1, ends_item);
+      shared_.staging.ring(feed_).release(step_ - 1);
     }
 
     // Everything before the exponentials. Returns whether the output so far must decay.
     TS_DEVICE bool prepare_scores() {
-      shared_.k_ring.release(step_);
-      if (!kQueryInRegisters && visit_.last()) shared_.q_ring.release(item_);
+      feed_.head_ring.release(step_);
+      if (!kQueryInRegisters && visit_.last()) feed_.items.release_rows(item_);
       scores_.for_each(
-          [&](float& score, int, int) { score = shaped<Config::kScoreForm>(score, params_.scores); });
+          [&](float& score, int, int) { score = shaped<Config::kScoreForm>(score, score_scale()); });
       if (visit_.partial()) hidden_.fill(scores_, -kInfinity);
-      return softmax_.rebase(scores_, params_.scores.outer, decay_);
+      if constexpr (Config::kMaxima)
+        record_maxima<Mask>(scores_, params_, feed_.items[item_], first_row(), visit_);
+      return softmax_.rebase(scores_, score_scale().outer, decay_, kFp8 ? kFp8Weights : k16BitWeights);
     }
 
-    // Writes the previous item's LSE and starts the softmax afresh.
-    TS_DEVICE void close_rows(float (&output_scale)[2]) {
-      const WorkItem work = item(item_ - 1);
-      const auto queries = Mask(params_.mask, work.batch, work.head).queries();
-      const Sinks& sinks = params_.sinks;
-      const float sink = sinks.data ? sinks.data[work.head * sinks.stride] * kLog2E : -kInfinity;
-      float* lse = params_.lse + int64_t{work.stream} * query_count(params_.mask);
-      const OnlineSoftmax::Row rows[] = {softmax_.finish(0, sink), softmax_.finish(1, sink)};
-      // Of the four lanes that share two rows, the first two write one each.
-      const uint32_t lane = unhoisted_lane_index();
-      const int token = queries.token(work.tile, first_row() + lane / 4 + lane % 2 * 8);
-      if (token >= 0 && lane % 4 < 2) lse[token] = lane % 2 == 0 ? rows[0].lse : rows[1].lse;
-      output_scale[0] = rows[0].output_scale;
-      output_scale[1] = rows[1].output_scale;
-      softmax_ = {};
-    }
-
-    TS_DEVICE void scale_output(const float (&scale)[2]) {
-      output_.for_each([&](float& value, int row, int) { value *= scale[row]; });
+    TS_DEVICE void close_previous_item(float (&output_scale)[2]) {
+      const WorkItem& item = feed_.items[item_ - 1];
+      close_rows<Mask>(softmax_, params_, item, first_row(), output_scale);
+      if constexpr (kFp8) {
+        for (float& scale : output_scale) scale *= params_.descales.v.at(item.batch, item.kv_head);
+      }
     }
 
     TS_DEVICE void store_output(const float (&output_scale)[2]) {
-      const WorkItem work = item(item_ - 1);
-      const int token = Mask(params_.mask, work.batch, work.head).queries().origin(work.tile) + first_row();
-      scale_output(output_scale);
-      Fragment<Element, kHeadSize> rows;
-      rows.pack(output_);
-      await_departure();
-      send_rows(rows, shared_.outboxes[warp_], params_.out, {token, work.head, work.batch});
+      const WorkItem item = feed_.items[item_ - 1];
+      if constexpr (kHasOutboxes) {
+        TileOrigin origin = own_origin<Own>(params_, item);
+        origin.token += warp_ * kWarpRows;
+        Fragment<Element, kValueSize> rows;
+        rows.pack(output_.result(output_scale));
+        await_departure();
+        send_rows(rows, shared_.outboxes[warp_], params_.out_map, origin);
+      } else {
+        WarpResults<Own>(params_, item, first_row())
+            .template store<Element>(output_.result(output_scale), params_.out);
+      }
     }
 
-    TS_DEVICE void finish(int first_value, bool accumulate) {
+    TS_DEVICE void finish(int first_value, bool starts_item) {
       await_turn();
-      start_output(first_value, accumulate);
+      start_output(first_value, starts_item);
       if (warpgroup() != kConsumers - 1) pass_turn();
       float output_scale[2];
-      close_rows(output_scale);
-      finish_products<0>(output_);
-      shared_.v_ring.release(step_ - 1);
+      close_previous_item(output_scale);
+      finish_output(true);
       store_output(output_scale);
       await_departure();
     }
 
     const Params& params_;
     Shared& shared_;
+    Inputs& feed_;
     const int warp_;  // among the consumers
 
     uint32_t item_ = 0;
     uint32_t step_ = 0;
     Visit visit_;
-    Hidden hidden_;
+    typename Own::Hidden hidden_;
     OnlineSoftmax softmax_;
     float decay_[2];
+    ScoreScale descaled_;
 
     Fragment<Element, kHeadSize> query_;
     Accumulator<Config::kWidth> scores_;
-    Fragment<Element, Config::kWidth> weights_;
-    Accumulator<kHeadSize> output_;
+    Output output_;
   };
 };
 
@@ -334,27 +268,18 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
   auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);
 
   if (threadIdx.x == 0) {
-    shared.q_ring.init(Kernel::kConsumerWarps);
-    shared.k_ring.init(Kernel::kConsumerWarps, Kernel::kOnGrid ? 1 + kWarpArrivals : 1);
-    shared.v_ring.init(Kernel::kConsumerWarps);
-    shared.scheduler.init(Kernel::kOnGrid ? 2 : 1);
-    if constexpr (Kernel::kBlocks > 1) shared.paired_tickets.init();
+    shared.feed.init(Kernel::kConsumerWarps, Kernel::Staging::kWarps);
+    shared.staging.init(Kernel::kConsumerWarps);
   }
-  publish_barriers<Kernel::kBlocks>();
+  publish_barriers<Config::kBlocks>();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-    if (warp == 0) {
-      Kernel::load(params, shared);
-    } else if (warp == 1) {
-      uint32_t round = 0;
-      shared.scheduler.template run<FromQueryTile<typename Kernel::Mask>>(params, [&] {
-        if constexpr (Kernel::kBlocks == 1) return draw_ticket(params.next_ticket);
-        return shared.paired_tickets.next(round++, params.next_ticket, params.schedule.tickets());
-      });
-    } else if constexpr (Kernel::kOnGrid) {
-      if (warp == 2) Kernel::stage_masks(params, shared);
+    if (warp < Kernel::Inputs::kWarps) {
+      shared.feed.produce(params, warp);
+    } else if constexpr (Kernel::kFp8) {
+      shared.staging.run(shared.feed, warp - Kernel::Inputs::kWarps);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();

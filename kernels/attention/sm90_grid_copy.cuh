@@ -15,6 +15,24 @@ TS_DEVICE auto slab_loader(const GridMap& map, TileOrigin origin) {
   };
 }
 
+TS_DEVICE auto slab_multicaster(const GridMap& map, TileOrigin origin) {
+  return [place = map.locate(unhoisted(origin.token), origin.head, origin.batch)](void* to, int column,
+                                                                                  Barrier& arrived) {
+    using namespace cuda::ptx;
+    const auto [x, y, z] = place.point.at;
+    const int coordinates[] = {column, x, y, z, place.plane};
+    cp_async_bulk_tensor(space_cluster, space_global, to, place.map, coordinates, arrived.address(),
+                         uint16_t{kBothBlocks});
+  };
+}
+
+TS_DEVICE auto slab_prefetcher(const GridMap& map, TileOrigin origin) {
+  return [place = map.locate(unhoisted(origin.token), origin.head, origin.batch)](int column) {
+    const auto [x, y, z] = place.point.at;
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(place.map, column, x, y, z, place.plane);
+  };
+}
+
 TS_DEVICE auto slab_sender(const GridMap& map, TileOrigin origin) {
   return [place = map.locate(unhoisted(origin.token), origin.head, origin.batch)](const void* from,
                                                                                   int column) {

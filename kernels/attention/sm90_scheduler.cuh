@@ -7,7 +7,7 @@
 
 namespace tilesieve {
 
-// A query tile in the forward pass, a key tile in the backward pass.
+// One tile of queries or of keys, whose results a block works out.
 struct WorkItem {
   int stream;
   int batch;
@@ -20,12 +20,18 @@ struct WorkItem {
 class Visit {
  public:
   Visit() = default;
-  TS_DEVICE Visit(int tile, bool partial) : bits_(tile << 3 | partial) {}
+  TS_DEVICE Visit(int tile, bool partial) : bits_(tile << 4 | partial) {}
 
-  TS_DEVICE int tile() const { return bits_ >> 3; }
+  // An item that sees nothing still owes its zeros. A wholly masked visit to tile 0 makes them on the common
+  // path.
+  TS_DEVICE static Visit to_nothing() { return Visit(8 | 1); }
+
+  TS_DEVICE int tile() const { return bits_ >> 4; }
   TS_DEVICE bool partial() const { return (bits_ & 1) != 0; }
   TS_DEVICE bool first() const { return (bits_ & 2) != 0; }
   TS_DEVICE bool last() const { return (bits_ & 4) != 0; }
+  // All bits if the visit is to nothing. A mask with hidden blocks cannot say so key by key.
+  TS_DEVICE uint32_t blank() const { return bits_ << 28 >> 31; }
 
   TS_DEVICE Visit placed(bool first, bool last) const { return Visit(bits_ | first << 1 | last << 2); }
   TS_DEVICE Visit from_lane(int lane) const { return Visit(__shfl_sync(kAllLanes, bits_, lane)); }
@@ -140,7 +146,7 @@ class Scheduler {
 
       // A batch is held back until it is known whether another follows.
       uint32_t held_lanes = 0;
-      Visit held(0, true);
+      Visit held = Visit::to_nothing();
       for (int first = 0; first < candidates.size(); first += kWarpSize) {
         const int index = first + lane_index();
         // A box's reach is worked out again in each round, for want of registers.
@@ -152,8 +158,6 @@ class Scheduler {
         held_lanes = lanes;
         held = Visit(candidates[index], cover == Cover::kPartial);
       }
-      // An item that sees nothing still owes its zeros. A masked visit to tile 0 makes them on the common
-      // path.
       send(sent++, held_lanes != 0 ? held_lanes : 1, held, true);
     }
   }
@@ -164,6 +168,29 @@ class Scheduler {
   }
 
   TS_DEVICE void request_next(uint32_t received) { mailbox_.release(received); }
+
+  // Calls use(item, visit, head) for each visit of each of an item's `heads` query heads, until no work is
+  // left. Of several warps that follow, one sets the pace.
+  template <bool kSetsPace, class Use>
+  TS_DEVICE void follow(int heads, Use use) {
+    bool starts_item = true;
+    for (uint32_t received = 0;; ++received) {
+      const VisitBatch batch = receive(received);
+      if (batch.item.tile < 0) return;
+      const int count = batch.count * heads;
+      for (int done = 0, i = 0, head = batch.item.head; done < count; ++done) {
+        if (done == (kSetsPace ? greater(count - kLead, 0) : 0)) request_next(received);
+        const Visit visit =
+            batch.visit.from_lane(i).placed(starts_item, batch.ends_item && done == count - 1);
+        use(batch.item, visit, head);
+        starts_item = visit.last();
+        if (++i == batch.count && heads > 1) {
+          i = 0;
+          ++head;
+        }
+      }
+    }
+  }
 
  private:
   TS_DEVICE void send(uint32_t sent, uint32_t lanes, Visit visit, bool ends_item) {

@@ -18,11 +18,28 @@ using Reuse = cute::TMA::CacheHintSm90;
 inline constexpr Reuse kReadAgain = Reuse::EVICT_NORMAL;
 inline constexpr Reuse kUsedOnce = Reuse::EVICT_FIRST;
 
-// The tiles of one tensor, a slab at a time. Another kind of map may overload these two.
+// The tiles of one tensor, a slab at a time. Another kind of map may overload these four.
 TS_DEVICE auto slab_loader(const TensorMap& map, TileOrigin at) {
   return [=, &map](void* to, int column, Barrier& arrived, Reuse reuse) {
     cute::SM90_TMA_LOAD_4D::copy(&map, arrived.address(), static_cast<uint64_t>(reuse), to, column, at.token,
                                  at.head, at.batch);
+  };
+}
+
+inline constexpr uint16_t kBothBlocks = 0b11;
+
+TS_DEVICE auto slab_multicaster(const TensorMap& map, TileOrigin at) {
+  return [=, &map](void* to, int column, Barrier& arrived) {
+    using namespace cuda::ptx;
+    const int coordinates[] = {column, at.token, at.head, at.batch};
+    cp_async_bulk_tensor(space_cluster, space_global, to, &map, coordinates, arrived.address(),
+                         uint16_t{kBothBlocks});
+  };
+}
+
+TS_DEVICE auto slab_prefetcher(const TensorMap& map, TileOrigin at) {
+  return [=, &map](int column) {
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, column, at.token, at.head, at.batch);
   };
 }
 
@@ -39,7 +56,7 @@ TS_DEVICE auto slab_sender(const TensorMap& map, TileOrigin at) {
 
 // One thread calls each of the loads.
 
-// Tokens past the end arrive as zeros, and count towards the barrier's bytes.
+// Tokens and channels past the end arrive as zeros, and count towards the barrier's bytes.
 template <class Tile, class Map>
 TS_DEVICE void load_tile(Tile& tile, const Map& map, TileOrigin at, Barrier& arrived,
                          Reuse reuse = kReadAgain) {
@@ -48,19 +65,27 @@ TS_DEVICE void load_tile(Tile& tile, const Map& map, TileOrigin at, Barrier& arr
   for (int slab = 0; slab < Tile::kSlabs; ++slab) load(tile.slabs[slab], slab * kSlabColumns, arrived, reuse);
 }
 
-// The same for a tile that all kBlocks of a cluster need. Each fetches one slab, for all of them.
+// The same for a tile that all kBlocks of a cluster need. They take the slabs in
+// turn, and each fetches its own for both.
 template <int kBlocks, class Tile, class Map>
 TS_DEVICE void load_shared_tile(Tile& tile, const Map& map, TileOrigin at, Barrier& arrived) {
   if constexpr (kBlocks == 1) {
     load_tile(tile, map, at, arrived);
   } else {
-    static_assert(Tile::kSlabs == kBlocks, "the blocks must split the tile evenly");
-    using namespace cuda::ptx;
-    const int slab = blockIdx.x % kBlocks;
-    const int coordinates[] = {slab * kSlabColumns, at.token, at.head, at.batch};
-    cp_async_bulk_tensor(space_cluster, space_global, tile.slabs[slab], &map, coordinates, arrived.address(),
-                         uint16_t{(1U << kBlocks) - 1});
+    const auto load = slab_multicaster(map, at);
+#pragma unroll
+    for (int pair = 0; pair < Tile::kSlabs; pair += kBlocks) {
+      const int slab = pair + blockIdx.x % kBlocks;
+      if (pair + 1 < Tile::kSlabs || slab == pair) load(tile.slabs[slab], slab * kSlabColumns, arrived);
+    }
   }
+}
+
+template <class Tile, class Map>
+TS_DEVICE void prefetch_tile_to_l2(const Tile& /*shape*/, const Map& map, TileOrigin at) {
+  const auto prefetch = slab_prefetcher(map, at);
+#pragma unroll
+  for (int slab = 0; slab < Tile::kSlabs; ++slab) prefetch(slab * kSlabColumns);
 }
 
 template <class T>
@@ -107,7 +132,7 @@ TS_DEVICE void send(Issue issue) {
   __syncwarp();  // else a loop that ends here counts as divergent, and loses its uniform registers
 }
 
-// Tokens past the end are dropped.
+// Tokens and channels past the end are dropped.
 template <class Element, int kColumns, class Map>
 TS_DEVICE void send_rows(const Fragment<Element, kColumns>& rows, SharedTile<kWarpRows, kColumns>& through,
                          const Map& map, TileOrigin at) {
@@ -115,8 +140,7 @@ TS_DEVICE void send_rows(const Fragment<Element, kColumns>& rows, SharedTile<kWa
   send([&] {
     const auto store = slab_sender(map, at);
 #pragma unroll
-    for (int slab = 0; slab < kColumns / kSlabColumns; ++slab)
-      store(through.slabs[slab], slab * kSlabColumns);
+    for (int slab = 0; slab < through.kSlabs; ++slab) store(through.slabs[slab], slab * kSlabColumns);
   });
 }
 

@@ -56,11 +56,12 @@ TS_DEVICE auto rows_of(const Tile& tile, int first = 0) {
   return SharedOperand<Tile, Major::K>(tile.slabs[0][first]);
 }
 
-// Each result is a dot product with one of the tile's columns from `first`, a multiple of 64. Its terms start
-// at `first_row`, a multiple of 8.
+// Each result is a dot product with one of the tile's columns from `first`: a multiple of 64, or of 32 for a
+// product that narrow. Its terms start at `first_row`, a multiple of 8.
 template <class Tile>
 TS_DEVICE auto columns_of(const Tile& tile, uint32_t first = 0, int first_row = 0) {
-  return SharedOperand<Tile, Major::MN>(tile.slabs[first / kSlabColumns][first_row]);
+  return SharedOperand<Tile, Major::MN>(tile.slabs[first / kSlabColumns][first_row] +
+                                        first % kSlabColumns / kChunkColumns);
 }
 
 template <class Element, int kColumns>
@@ -76,9 +77,35 @@ struct MmaAtoms;
   };
 #define TS_MMA_WIDTH(columns) \
   TS_MMA_ATOMS(Float16, columns, F32F16F16) TS_MMA_ATOMS(BFloat16, columns, F32BF16BF16)
+TS_MMA_WIDTH(32)
 TS_MMA_WIDTH(64)
 TS_MMA_WIDTH(96)
 TS_MMA_WIDTH(128)
+TS_MMA_WIDTH(192)
+TS_MMA_WIDTH(256)
+#ifdef CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // seconds more to compile, so only for the kernels that need
+                                              // them
+TS_MMA_WIDTH(80)
+#endif
+
+// Both operands of an e4m3 product have their terms along their rows.
+struct Float8;
+
+#define TS_FP8_ATOMS(columns)                                                     \
+  template <>                                                                     \
+  struct MmaAtoms<Float8, columns> {                                              \
+    template <Major kA, Major kB>                                                 \
+      requires(kA == Major::K && kB == Major::K)                                  \
+    using Shared = cute::SM90::GMMA::MMA_64x##columns##x32_F32E4M3E4M3_SS_TN<>;   \
+    template <Major kB>                                                           \
+      requires(kB == Major::K)                                                    \
+    using Register = cute::SM90::GMMA::MMA_64x##columns##x32_F32E4M3E4M3_RS_TN<>; \
+  };
+TS_FP8_ATOMS(32)
+TS_FP8_ATOMS(64)
+TS_FP8_ATOMS(96)
+TS_FP8_ATOMS(128)
+#undef TS_FP8_ATOMS
 #undef TS_MMA_WIDTH
 #undef TS_MMA_ATOMS
 
@@ -94,21 +121,21 @@ TS_DEVICE void pin(Fragment<Element, kColumns>& fragment) {
   for (int i = 0; i < fragment.kBlocks * 4; ++i) cute::warpgroup_fence_operand(fragment.blocks[i / 4][i % 4]);
 }
 
-// Starts c = a b, or c += a b, as one group. `a` is a SharedOperand or a Fragment.
+// Starts c = a b, or c += a b, as one group. `a` is a SharedOperand or a Fragment, and the shorter of the two
+// sets the depth.
 template <class Element, int kColumns, class A, class B>
 TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumulate = false) {
   using Atoms = MmaAtoms<Element, kColumns>;
   using Left = cuda::std::remove_cvref_t<A>;
   using cute::SM90::GMMA::ScaleOut;
   constexpr bool kFromShared = requires { Left::kOrder; };
-  static_assert(Left::kBlocks <= B::kBlocks, "the left operand sets the depth");
 
   if constexpr (!kFromShared) pin(a);
   pin(c);
   cute::warpgroup_arrive();
   [&]<cuda::std::size_t... kIndex>(cuda::std::index_sequence<kIndex...>) {
 #pragma unroll
-    for (int i = 0; i < Left::kBlocks; ++i) {
+    for (int i = 0; i < lesser(Left::kBlocks, B::kBlocks); ++i) {
       const ScaleOut keep = accumulate || i > 0 ? ScaleOut::One : ScaleOut::Zero;
       if constexpr (kFromShared) {
         Atoms::template Shared<Left::kOrder, B::kOrder>::fma(a.block(i), b.block(i), c.values[kIndex]...,

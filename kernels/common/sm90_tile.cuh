@@ -15,13 +15,14 @@ inline constexpr int kChunkColumns = 8;
 inline constexpr int kSlabChunks = 8;
 inline constexpr int kSlabColumns = kSlabChunks * kChunkColumns;
 
-// Slabs of 64 columns under the 128-byte swizzle: what TMA writes and wgmma reads.
+// Slabs of 64 columns under the 128-byte swizzle: what TMA writes and wgmma reads. The last may be only
+// partly used. Two e4m3 numbers count as one column.
 template <int kRowCount, int kColumnCount>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
-  static constexpr int kSlabs = kColumns / kSlabColumns;
-  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0, "a tile is made of whole swizzle patterns");
+  static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
+  static_assert(kRows % 8 == 0 && kColumns % 16 == 0, "a tile is made of whole blocks of a product");
 
   cute::uint128_t slabs[kSlabs][kRows][kSlabChunks];
 
@@ -55,6 +56,11 @@ struct Fragment {
   TS_DEVICE void pack(const Accumulator<kColumns>& source) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) pack_block(block, source, block);
+  }
+
+  TS_DEVICE float operator()(int row, int column) const {
+    const float2 pair = unpack_pair<Element>(blocks[column / 4][column / 2 % 2 * 2 + row]);
+    return column % 2 == 0 ? pair.x : pair.y;
   }
 
   template <class Tile>

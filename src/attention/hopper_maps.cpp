@@ -14,9 +14,9 @@ namespace {
 
 using runtime::TensorMapAxis;
 
-TensorMapAxis channels(const Problem& problem) {
+TensorMapAxis channels(const Placed& operand) {
   constexpr int kSlabColumns = 64;
-  return {problem.head_size, runtime::element_bytes(problem.element), kSlabColumns};
+  return {operand.columns, sizeof(std::uint16_t), kSlabColumns};
 }
 
 // The first `slots` of a box are a box too.
@@ -49,7 +49,7 @@ PlaneMap plane_map(const Problem& problem, const Placed& operand, const Neighbor
                                 "; split the batch");
   const auto planes_of = [&](int fold) { return static_cast<int>(folds.at(fold).stride / unit); };
   return {runtime::make_tensor_map(problem.element, rows.data,
-                                   {channels(problem), axes[0], axes[1], axes[2], {planes, unit, 1}}),
+                                   {channels(operand), axes[0], axes[1], axes[2], {planes, unit, 1}}),
           planes_of(0),
           planes_of(1),
           {planes_of(2), planes_of(3), planes_of(4)}};
@@ -70,7 +70,7 @@ TensorMap SequenceMaps::of_queries(const Placed& operand, int slots) const {
   if (operand.tokens == 0) return {};
   const AlignedRows& rows = operand.rows;
   return runtime::make_tensor_map(problem.element, rows.data,
-                                  {channels(problem),
+                                  {channels(operand),
                                    {operand.tokens, rows.token_stride, slots},
                                    {operand.heads, rows.head_stride, 1},
                                    {problem.batch, rows.batch_stride, 1}});

@@ -12,6 +12,7 @@ struct Placed {
   Operand source;
   int tokens;
   int heads;
+  int columns;  // of 16 bits
   AlignedRows rows;
   bool copied;
 };

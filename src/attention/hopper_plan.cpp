@@ -13,8 +13,8 @@ namespace {
 // With fewer items than this for each SM, uneven ones leave SMs idle at the end.
 constexpr int kItemsPerSm = 3;
 
-// Below this, the rows and tiles that a taller query tile wastes cost more than sharing K and V saves.
-constexpr int kFewestPairedQueries = 4096;
+// Below this, the rows and tiles that a pair's taller tile wastes cost more than sharing the others saves.
+constexpr int kFewestPairedTokens = 4096;
 
 // An outlier that meets every tile lasts about as long as this many streams of a typical sparse mask.
 constexpr int kEarlyStreams = 12;
@@ -27,6 +27,8 @@ int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
   int shared = problem.heads / problem.kv_heads;
   if (problem.mask_kind == MaskKind::kNeighborhood) return shared;
   if (problem.mask_kind == MaskKind::kIntervals) shared = std::gcd(shared, int{problem.mask.heads_per_plane});
+  if (problem.mask.blocks.data != nullptr)
+    shared = std::gcd(shared, int{problem.mask.blocks.heads_per_plane});
   const std::int64_t single_head_items = std::int64_t{problem.batch} * problem.heads * tiles;
   int heads =
       static_cast<int>(std::clamp<std::int64_t>(single_head_items / sm_count / kItemsPerSm, 1, shared));
@@ -36,48 +38,67 @@ int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
 
 // How many streams can have in L2 what their items read over and over. Each half of an H100's L2 keeps its
 // own copy of what its SMs read, and the data read once needs room too.
-std::int64_t streams_in_l2(const Problem& problem, Direction direction, int heads_per_stream, int l2_bytes) {
-  const auto fitting = [&](std::int64_t tokens, int bytes_per_channel) {
-    const std::int64_t bytes = std::max<std::int64_t>(tokens, 1) * problem.head_size * bytes_per_channel;
-    return std::max<std::int64_t>(l2_bytes / 3 / bytes, 1);
+std::int64_t streams_in_l2(const Problem& problem, Job job, int heads_per_stream, int l2_bytes) {
+  const int row_bytes = (problem.head_size + problem.value_size) * (problem.fp8 ? 1 : 2) +
+                        (job == Job::kBackward ? /*the sums of dQ*/ 4 * problem.head_size : 0);
+  const auto fitting = [&](std::int64_t tokens) {
+    return std::max<std::int64_t>(l2_bytes / 3 / (std::max<std::int64_t>(tokens, 1) * row_bytes), 1);
   };
-  if (direction == Direction::kForward) {
-    return fitting(problem.key_length, /*K and V*/ 4) * (problem.heads / problem.kv_heads);
-  }
-  return fitting(std::int64_t{problem.query_length} * heads_per_stream, /*Q, dO and the sums of dQ*/ 8);
+  if (own_side(job) == Side::kQueries)
+    return fitting(problem.key_length) * (problem.heads / problem.kv_heads);
+  return fitting(std::int64_t{problem.query_length} * heads_per_stream);
+}
+
+MainVariant variant_for(const Problem& problem, Job job) {
+  MainVariant variant = {
+      .job = job,
+      .element = problem.element,
+      .shape = head_shape(problem),
+      .mask = problem.mask_kind,
+      .score_form = score_form(problem),
+      .rank = problem.mask_kind == MaskKind::kNeighborhood ? problem.neighborhood.rank() : 0,
+      .fp8 = problem.fp8.has_value(),
+      .maxima = job == Job::kForward && problem.maxima_block != 0};
+  variant.paired = variant.can_pair() && (variant.owns_queries() ? problem.query_length
+                                                                 : problem.key_length) >= kFewestPairedTokens;
+  variant.tall = variant.can_be_tall() && problem.mask.blocks.data == nullptr;  // it would straddle blocks
+  return variant;
 }
 
 }  // namespace
 
-Plan make_plan(const Problem& problem, Direction direction, Capacity capacity) {
-  MainVariant variant{direction, problem.element, problem.head_size, problem.mask_kind, score_form(problem)};
-  if (problem.mask_kind == MaskKind::kNeighborhood) variant.rank = problem.neighborhood.rank();
-  variant.paired = variant.can_pair() && problem.query_length >= kFewestPairedQueries;
-  const bool forward = direction == Direction::kForward;
+HeadShape head_shape(const Problem& problem) {
+  return attention::head_shape(problem.head_size, problem.value_size).value_or(HeadShape{});
+}
+
+Plan make_plan(const Problem& problem, Job job, Capacity capacity) {
+  MainVariant variant = variant_for(problem, job);
+  const bool owns_queries = variant.owns_queries();
   const TileShape tile = variant.tile();
   int query_tiles = ceil_div(problem.query_length, tile.queries);
   int key_tiles = ceil_div(problem.key_length, tile.keys);
   NeighborhoodParams boxes = {};
   if (problem.mask_kind == MaskKind::kNeighborhood) {
     boxes = plan_boxes(problem.neighborhood, tile.queries, tile.keys,
-                       forward ? Placement::kFloating : Placement::kFixed);
-    if (forward) variant.width = seen_width(boxes);
+                       owns_queries ? Placement::kFloating : Placement::kFixed);
+    if (variant.can_narrow()) variant.width = seen_width(boxes);
     query_tiles = boxes.queries.count;
-    if (!forward) key_tiles = boxes.keys.count + ceil_div(boxes.grid.extra_keys, tile.keys);
+    if (!owns_queries) key_tiles = boxes.keys.count + ceil_div(boxes.grid.extra_keys, tile.keys);
   }
   const std::int64_t all_tiles =
       std::int64_t{problem.batch} * problem.heads * std::max({query_tiles, key_tiles, 1});
   runtime::require<Unsupported>(all_tiles <= kMaxTokens, "batch x heads x tiles is ", all_tiles,
                                 ", but one call on the GPU takes at most ", kMaxTokens);
 
-  const int heads_per_stream = forward ? 1 : backward_heads_per_stream(problem, key_tiles, capacity.sm_count);
+  const int heads_per_stream =
+      owns_queries ? 1 : backward_heads_per_stream(problem, key_tiles, capacity.sm_count / variant.blocks());
   const int streams_per_batch = problem.heads / heads_per_stream;
   const int streams = problem.batch * streams_per_batch;
-  const auto section = static_cast<int>(std::clamp<std::int64_t>(
-      streams, 1, streams_in_l2(problem, direction, heads_per_stream, capacity.l2_bytes)));
-  const int tiles = forward ? query_tiles : key_tiles;
+  const auto section = static_cast<int>(
+      std::clamp<std::int64_t>(streams, 1, streams_in_l2(problem, job, heads_per_stream, capacity.l2_bytes)));
+  const int tiles = owns_queries ? query_tiles : key_tiles;
   const bool has_outliers =
-      problem.mask_kind == MaskKind::kIntervals || (!forward && boxes.grid.extra_keys > 0);
+      problem.mask_kind == MaskKind::kIntervals || (!owns_queries && boxes.grid.extra_keys > 0);
   const bool uneven = has_outliers && section < std::min(streams, kEarlyStreams);
   return {variant,
           score_scale(problem),

@@ -20,6 +20,8 @@ struct Plan {
   NeighborhoodParams boxes;  // for a neighborhood
 };
 
-Plan make_plan(const Problem& problem, Direction direction, Capacity capacity);
+// These are for a problem whose sizes have a kernel.
+HeadShape head_shape(const Problem& problem);
+Plan make_plan(const Problem& problem, Job job, Capacity capacity);
 
 }  // namespace tilesieve::attention::hopper

@@ -84,15 +84,35 @@ TEST_F(AttentionLaunch, HopperTakesLargeWindowsThatItsCopyEngineCanFollow) {
   EXPECT_THAT(launched(on_grid({{{8192, 256, 1, 32}}}, 64)), on_hopper());
   EXPECT_THAT(launched(on_grid({{{8193, 256, 1, 32}}}, 64)), on_warps());
   EXPECT_THAT(launched(on_grid(kSmallWindow, 64)), on_warps());
-  EXPECT_THAT(launched(on_grid(kLargeWindow, 72)), on_warps());
+  EXPECT_THAT(launched(on_grid(kLargeWindow, 76)), on_warps());
   EXPECT_THAT(launched(on_grid(kLargeWindow, 128, fake_cuda::kAmpere)), on_warps());
 }
 
-TEST_F(AttentionLaunch, ADeterministicOrSmallBackwardPassIsTheWarpLevelOne) {
-  const auto mixed =
-      ElementsAre(HasSubstr("sm90_forward"), HasSubstr("sm80_backward"), HasSubstr("sm80_backward"));
-  EXPECT_THAT(launched(on_grid(kLargeWindow, 128), true), mixed);
-  EXPECT_THAT(launched(on_grid(kSmallWindow, 128)), mixed);
+TEST_F(AttentionLaunch, ASmallBackwardPassIsTheWarpLevelOne) {
+  EXPECT_THAT(launched(on_grid(kSmallWindow, 128)),
+              ElementsAre(HasSubstr("sm90_forward"), HasSubstr("sm80_backward"), HasSubstr("sm80_backward")));
+}
+
+TEST_F(AttentionLaunch, EachGradientHasOneOwnerIfTheyMustRepeatOrHeadsAreWide) {
+  const auto job = [](const std::string& kernel, const std::string& name) {
+    return ::testing::AllOf(HasSubstr(kernel), HasSubstr("Job::" + name + ";"));
+  };
+  const auto in_three = [&](const std::string& forward, const std::string& kernel) {
+    return ElementsAre(job(forward, "kForward"), HasSubstr("delta"), job(kernel, "kDq"), job(kernel, "kDk"),
+                       job(kernel, "kDv"));
+  };
+  EXPECT_THAT(launched(on_grid(kLargeWindow, 128), true),
+              ElementsAre(HasSubstr("sm90_forward"), HasSubstr("delta"), job("sm90_gradient", "kDq"),
+                          job("sm90_gradient", "kDkv")));
+  EXPECT_THAT(launched(on_grid(kLargeWindow, 256)), in_three("sm90_forward", "sm90_gradient"));
+  EXPECT_THAT(launched(on_grid(kLargeWindow, 512)), in_three("sm90_wide", "sm90_wide"));
+}
+
+TEST_F(AttentionLaunch, MultiplesOfEightAreReadInPlace) {
+  for (int size = 8; size <= 128; size += 8) {
+    EXPECT_THAT(launched(on_grid(kLargeWindow, size)), on_hopper()) << size;
+    EXPECT_LE(gpu::forward_workspace(on_grid(kLargeWindow, size)), 256) << size;
+  }
 }
 
 TEST_F(AttentionLaunch, TheForwardPassOverAlignedTensorsNeedsNextToNoScratch) {
@@ -139,8 +159,10 @@ TEST_F(AttentionLaunch, EverySlotOfABoxIsFetchedFromItsToken) {
   const auto placed = [&](int tokens) {
     const std::int64_t token = 2 * kSize + 32;
     const std::int64_t head = token * tokens + 48;
-    return hopper::Placed{
-        .tokens = tokens, .heads = kHeads, .rows = {problem.q.data, head * kHeads + 16, token, head}};
+    return hopper::Placed{.tokens = tokens,
+                          .heads = kHeads,
+                          .columns = kSize,
+                          .rows = {problem.q.data, head * kHeads + 16, token, head}};
   };
   const hopper::PlacedKeys keys = {placed(grid.tokens()), placed(grid.extra_keys)};
   for (const Placement placement : {Placement::kFixed, Placement::kFloating}) {

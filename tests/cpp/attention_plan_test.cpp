@@ -10,7 +10,6 @@
 namespace tilesieve::fixtures {
 namespace {
 
-using attention::Direction;
 using attention::MaskKind;
 using attention::Problem;
 using attention::hopper::make_plan;
@@ -43,8 +42,8 @@ void for_many_plans(Check check) {
     Random random(seed);
     const Problem problem = any_problem(random);
     const attention::hopper::Capacity capacity = {random.between(1, 144), random.between(1, 60) << 20};
-    for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
-      check(problem, make_plan(problem, direction, capacity), random);
+    for (const Job job : {Job::kForward, Job::kBackward, Job::kDq, Job::kDkv}) {
+      check(problem, make_plan(problem, job, capacity), random);
     }
   }
 }
@@ -67,7 +66,7 @@ int even_work(int /*stream*/, int /*rank*/) { return 5; }
 TEST(Schedule, ValidTicketsCoverEachTileOnceWhateverTheWork) {
   int early = 0;
   for_many_plans([&](const Problem& problem, const Plan& plan, Random& random) {
-    const bool forward = plan.variant.direction == Direction::kForward;
+    const bool forward = plan.variant.owns_queries();
     const int tiles = forward ? ceil_div(problem.query_length, plan.variant.tile().queries)
                               : ceil_div(problem.key_length, plan.variant.tile().keys);
     const int streams = problem.batch * problem.heads / plan.schedule.streams.heads;
@@ -127,7 +126,7 @@ TEST(Plan, StreamsTakeEachHeadOnceAndSpanOneKvHeadAndOneMaskPlane) {
     const int group = problem.heads / problem.kv_heads;
     const int plane = problem.mask_kind == MaskKind::kIntervals ? int{problem.mask.heads_per_plane} : group;
     with_several_heads += streams.heads > 1 ? 1 : 0;
-    EXPECT_TRUE(plan.variant.direction == Direction::kBackward || streams.heads == 1);
+    EXPECT_TRUE(!plan.variant.owns_queries() || streams.heads == 1);
     EXPECT_EQ(streams.count * streams.heads, problem.batch * problem.heads);
     for (int stream = 0; stream < streams.count; ++stream) {
       const int first = streams.first_head(stream);
@@ -146,13 +145,13 @@ TEST(Plan, PairsBlocksFrom4096QueriesOn) {
   for (const int queries : {4095, 4096}) {
     Problem problem = masked_problem(queries, 1, 1, 1);
     problem.mask_kind = MaskKind::kCausal;
-    EXPECT_EQ(make_plan(problem, Direction::kForward, kH100).variant.paired, queries == 4096);
+    EXPECT_EQ(make_plan(problem, Job::kForward, kH100).variant.paired, queries == 4096);
   }
 }
 
 TEST(Plan, HasEarlyTicketsFor15HeadsOf4300Tokens) {
-  for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
-    const Schedule schedule = make_plan(masked_problem(4300, 4300, 15, 15), direction, kH100).schedule;
+  for (const Job job : {Job::kForward, Job::kBackward}) {
+    const Schedule schedule = make_plan(masked_problem(4300, 4300, 15, 15), job, kH100).schedule;
     EXPECT_EQ(schedule.early_streams, 12);
     EXPECT_EQ(int{schedule.early_ranks}, 2);
   }
@@ -160,7 +159,7 @@ TEST(Plan, HasEarlyTicketsFor15HeadsOf4300Tokens) {
 
 TEST(Plan, RefusesMoreTilesThanTicketsCanNumber) {
   const Problem problem = masked_problem(kMaxTokens, kMaxTokens, 129, 129);
-  EXPECT_THROW(make_plan(problem, Direction::kForward, kH100), Unsupported);
+  EXPECT_THROW(make_plan(problem, Job::kForward, kH100), Unsupported);
 }
 
 }  // namespace

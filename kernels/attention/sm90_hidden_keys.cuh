@@ -1,4 +1,4 @@
-// What a partial tile hides from a warp's queries in the forward pass. Each lane also learns of kShare keys,
+// What a partial tile hides from a warp whose rows are queries. Each lane also learns of kShare keys,
 // the same in all warps, whether nobody sees them.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace tilesieve {
 template <class Mask, int kWidth>
 class HiddenKeys : public HiddenByColumn<kWidth> {
  public:
-  static_assert(kWidth == Mask::kKeyTile, "over a sequence, every warpgroup takes the whole tile");
+  static_assert(kWidth == Mask::kKeyTile, "every warpgroup takes the whole tile");
 
   struct Masker {};
 
@@ -21,14 +21,16 @@ class HiddenKeys : public HiddenByColumn<kWidth> {
     typename Mask::Key keys[Mask::kStoresKeys ? kWidth : 1];
   };
 
-  TS_DEVICE void find(const MaskParams& params, const WorkItem& item, int first_row, int key_tile,
+  TS_DEVICE void find(const typename Mask::Params& params, const WorkItem& item, int first_row, Visit visit,
                       const Staged& staged) {
     const Mask mask(params, item.batch, item.head);
+    const uint32_t blank = Mask::kStoresKeys ? visit.blank() : 0;
+    unseen = blank;
     this->gather([&](int index) {
       const auto key =
-          Mask::kStoresKeys ? staged.keys[this->slot(index)] : mask.key(key_tile, this->slot(index));
+          Mask::kStoresKeys ? staged.keys[this->slot(index)] : mask.key(visit.tile(), this->slot(index));
       unseen |= mask.unseen(key) << index;
-      return mask.hidden_queries(key, item.tile, first_row);
+      return mask.hidden_queries(key, item.tile, first_row) | blank;
     });
   }
 
@@ -37,8 +39,11 @@ class HiddenKeys : public HiddenByColumn<kWidth> {
 };
 
 // On a grid most tiles are partial, so a spare warp works the bits out, and the consumers look them up.
+template <class Mask, int kWidth>
+class HiddenGridKeys;
+
 template <int kAxes, int kWidth>
-class HiddenKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
+class HiddenGridKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
  public:
   using Mask = NeighborhoodMask<128, 128, kAxes>;
   using Staged = SeenKeys<kAxes, kWidth>;
@@ -77,7 +82,7 @@ class HiddenKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
     typename Staged::Coordinate coordinates_[Staged::kMostCoordinates];
   };
 
-  TS_DEVICE void find(const NeighborhoodParams& params, const WorkItem&, int first_row, int /*key_tile*/,
+  TS_DEVICE void find(const NeighborhoodParams& params, const WorkItem&, int first_row, Visit /*visit*/,
                       const Staged& staged) {
     if constexpr (kWidth < Mask::kKeyTile)
       first_key = uniform(staged.first_key(params.queries, first_row & -kWarpgroupRows));
@@ -85,6 +90,7 @@ class HiddenKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       seen_[row] = staged.by_query(params.queries, first_row + lane / 4 + 8 * row, lane % 4, first_key);
+    unseen = 0;
     if (params.grid.grid_presence.data == nullptr && params.grid.extra_presence.data == nullptr) return;
 #pragma unroll
     for (int index = 0; index < kShare; ++index)
