@@ -14,6 +14,7 @@ from tilesieve._kernels import kernel_specs
 from tilesieve.bench._attention import contenders
 from tilesieve.bench._attention.ahead import compile_ahead, distinct_flex_graphs, kernel_patterns
 from tilesieve.bench._attention.cases import Case, cases
+from tilesieve.bench._attention.decode_cases import decode_cases
 from tilesieve.bench._attention.flex import block_mask
 from tilesieve.bench._attention.measure import measure
 from tilesieve.bench._attention.patterns import make_pattern
@@ -60,7 +61,7 @@ def test_cudnn_fails_rather_than_fall_back_to_another_back_end():
 
 def test_masks_that_share_a_predicate_are_compiled_once():
     on_cpu = [replace(case, device="cpu") for case in cases().values()]
-    assert len(distinct_flex_graphs(on_cpu)) == 7 * 2
+    assert len(distinct_flex_graphs(on_cpu)) == 7 * 2 + 2 * 2  # at head sizes 128 and 256
 
 
 def test_a_worker_that_fails_does_not_stop_the_run(capsys):
@@ -70,7 +71,7 @@ def test_a_worker_that_fails_does_not_stop_the_run(capsys):
 
 def test_the_kernels_that_are_compiled_ahead_exist():
     names = [spec.name for spec in kernel_specs("sm_90a")]
-    patterns = {pattern for case in cases().values() for pattern in kernel_patterns(case)}
+    patterns = {pattern for case in (cases() | decode_cases()).values() for pattern in kernel_patterns(case)}
     assert [pattern for pattern in patterns if not matching(names, pattern)] == []
 
 

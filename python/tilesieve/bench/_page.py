@@ -1,5 +1,6 @@
 """The performance page and its charts, as a pure function of the result files."""
 
+import textwrap
 from pathlib import Path
 
 from tilesieve.bench._attention import report as attention
@@ -7,7 +8,7 @@ from tilesieve.bench._chart import draw
 from tilesieve.bench._moe import report as moe
 from tilesieve.bench._neighborhood import report as neighborhood
 from tilesieve.bench._norm import report as norm
-from tilesieve.bench._results import RESULTS_FOLDER, Results, load_complete
+from tilesieve.bench._results import RESULTS_FOLDER, Machine, Results, load_complete
 
 _DOCS_FOLDER = Path("docs")
 FAMILIES = {"attention": attention, "moe": moe, "neighborhood": neighborhood, "norm": norm}
@@ -35,6 +36,7 @@ _COMMANDS = """\
 
 ```sh
 {}
+tilesieve bench merge FILE                     # publish the rows of a run of some cases
 tilesieve bench report                         # rewrite this page and its charts
 ```
 
@@ -42,7 +44,24 @@ Run these at the top of the repository. Without a Hopper GPU only the CPU cases 
 
 Rows are saved as they are measured, to `benchmarks/results/FAMILY-DEVICE.partial.json` or to the
 file that `--output` names. A run of every case beside every peer that finishes with no wrong result
-then renames the partial file to `FAMILY-DEVICE.json`. The report leaves partial files out."""
+then renames the partial file to `FAMILY-DEVICE.json`. The report leaves partial files out. `merge`
+puts the rows of any other run into that file, and keeps the rest; this page then dates them apart."""
+
+
+def _circumstances(machine: Machine) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return f"on {machine['date']} with {versions}. CPU: {machine['cpu']}, {machine['cpu_threads']} threads."
+
+
+def _provenance(results: Results) -> list[str]:
+    """Return a paragraph for each run that the rows come from."""
+    first = _circumstances(results["machine"])
+    runs: dict[str, list[str]] = {}
+    for row in results["rows"]:
+        runs.setdefault(_circumstances(row.get("machine", results["machine"])), []).append(f"`{row['case']}`")
+    whole = [f"Measured {first}"] if runs.pop(first, None) else []
+    later = (f"Measured {run} This run gave {', '.join(cases)}." for run, cases in runs.items())
+    return [*whole, *(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in later)]
 
 
 def _section(stem: str, results: Results) -> tuple[list[str], dict[str, str]]:
@@ -52,9 +71,7 @@ def _section(stem: str, results: Results) -> tuple[list[str], dict[str, str]]:
         raise ValueError(f"{stem}.json has wrong results in {', '.join(wrong)}; run it again")
 
     title = f"{report.TITLE} on {machine['gpu'] or 'the CPU'}"
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    host = f"CPU: {machine['cpu']}, {machine['cpu_threads']} threads"
-    paragraphs = [f"## {title}", f"Measured on {machine['date']} with {versions}. {host}."]
+    paragraphs = [f"## {title}", *_provenance(results)]
     charts = {}
     chart = report.chart([row for row in rows if row["shape"]["device"] == "cuda"])
     if chart.cases:

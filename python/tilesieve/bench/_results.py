@@ -34,6 +34,16 @@ class Yardstick(TypedDict):
     timings: dict[str, Timing]  # by phase
 
 
+class Machine(TypedDict):
+    """Where the rows were measured, and with what."""
+
+    date: str
+    gpu: str | None
+    cpu: str
+    cpu_threads: int
+    versions: dict[str, str]
+
+
 class _Extras(TypedDict, total=False):
     """What only some rows have."""
 
@@ -41,6 +51,7 @@ class _Extras(TypedDict, total=False):
     yardstick: Yardstick | None
     bytes: dict[str, int]  # by phase: those that no kernel could avoid moving
     copy_bandwidth: float  # bytes read plus bytes written in a second
+    machine: Machine  # of a row that was merged in from a later run
 
 
 class Row(_Extras):
@@ -54,16 +65,6 @@ class Row(_Extras):
     failures: dict[str, str]  # by contender: why it has no timing
     errors: dict[str, float]  # by tensor or by contender, against float64
     correct: bool
-
-
-class Machine(TypedDict):
-    """Where the rows were measured, and with what."""
-
-    date: str
-    gpu: str | None
-    cpu: str
-    cpu_threads: int
-    versions: dict[str, str]
 
 
 class Results(TypedDict):
@@ -95,14 +96,18 @@ def save(results: Results, path: Path) -> None:
     path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
-def _load(path: Path) -> Results:
+def load(path: Path) -> Results:
+    """Read one file."""
     try:
-        return cast(Results, json.loads(path.read_bytes()))
+        results = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from error
+    if not isinstance(results, dict) or not results.keys() >= Results.__required_keys__:
+        raise ValueError(f"{path} is not a result file of `tilesieve bench`")
+    return cast(Results, results)
 
 
 def load_complete(folder: Path) -> dict[str, Results]:
     """Read the complete runs in a folder, by file stem."""
     paths = [path for path in sorted(folder.glob("*.json")) if not path.name.endswith(_PARTIAL)]
-    return {path.stem: _load(path) for path in paths}
+    return {path.stem: load(path) for path in paths}

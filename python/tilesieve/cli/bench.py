@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from tilesieve.bench._merge import merge
 from tilesieve.bench._page import write_page
 from tilesieve.bench._results import RESULTS_FOLDER
 
@@ -23,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
     _add_family(
         commands,
         "attention",
-        "masked attention, forward and backward",
+        "masked attention, forward and backward, and decoding",
         cases="full-8k or 'causal*'",
         peers="cudnn, varlen, sdpa and flex",
         default_peers="all but flex, which needs compiling",
@@ -52,6 +53,9 @@ def add_parser(subparsers: Any) -> None:
         peers="eager and compiled",
         default_peers="all but compiled, which is torch.compile",
     )
+    merging = commands.add_parser("merge", help=f"put a run's rows into {RESULTS_FOLDER}, keeping the others")
+    merging.add_argument("file", type=Path, metavar="FILE", help="the JSON file of a run of some cases")
+    merging.set_defaults(command=_merge)
     report = commands.add_parser("report", help=f"write docs/performance.md from {RESULTS_FOLDER}")
     report.set_defaults(command=_report)
 
@@ -91,6 +95,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _family(arguments: argparse.Namespace) -> int:
     family = import_module(f"tilesieve.bench._{arguments.family}.run")
     return 0 if family.run(arguments.cases, arguments.peers, arguments.output) else 1
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    print(f"Wrote {merge(arguments.file)}")
+    return 0
 
 
 def _report(_: argparse.Namespace) -> int:

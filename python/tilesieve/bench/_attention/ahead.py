@@ -6,26 +6,37 @@ import torch
 
 from tilesieve.bench._attention.cases import Case, Inputs
 from tilesieve.bench._attention.contenders import PEERS
+from tilesieve.bench._attention.decode_cases import DecodeCase
 from tilesieve.bench._machine import compile_kernels
 from tilesieve.bench._workers import compiling_ahead
 
 
-def kernel_patterns(case: Case) -> list[str]:
-    """The names of our kernels that a GPU case launches."""
-    variant = f"bf16.d{case.head_size}"
-    delta = f"attention_delta.{variant}.*"
-    if kind := {"full": "dense", "causal": "causal"}.get(case.mask):
-        paired = [f"attention_forward.{variant}.{kind}.paired"] if case.head_size == 128 else []
-        return [f"attention_*.{variant}.{kind}", *paired, delta]
-    return [f"attention_*.{variant}.intervals", delta, "mask_bounds.intervals", "mask_schedule"]
+def kernel_patterns(case: Case | DecodeCase) -> list[str]:
+    """The names of our kernels that a GPU case may launch."""
+    if isinstance(case, DecodeCase):
+        return [f"decode.bf16.d{case.head_size}.t16x*", "decode_merge.bf16"]
+    size, value_size = case.sizes
+    head = f"d{size}" if size == value_size else f"d{size}v{value_size}"
+    kind = {"full": "dense", "causal": "causal"}.get(case.mask, "intervals")
+    if case.dtype == torch.float8_e4m3fn:
+        kernels, passes = [f"attention_forward.{dtype}.{head}.{kind}" for dtype in ("fp8", "bf16")], []
+    else:
+        jobs = ["forward", "d[qkv]*"] if case.deterministic or size > 128 else ["forward"]
+        kernels = [f"attention_{job}.bf16.{head}.{kind}" for job in jobs]
+        passes = ["attention_delta.bf16.q*[0-9]", "attention_parts.bf16"]
+        if size <= 128:
+            passes.append(f"attention_backward.bf16.{head}.{kind}")
+    if kind == "intervals":
+        return [*kernels, *passes, "mask_bounds.intervals", "mask_schedule"]
+    return [*kernels, *passes, *(f"{kernel}.paired" for kernel in kernels if 64 < size <= 256)]
 
 
-def distinct_flex_graphs(cases: Sequence[Case]) -> list[Case]:
+def distinct_flex_graphs(cases: Sequence[Case | DecodeCase]) -> list[Case]:
     """One case for each graph: masks that differ only in a tensor's contents compile alike."""
     graphs = {
-        (case.pattern().visible.__code__, case.batch, case.tokens): case
+        (case.pattern().visible.__code__, case.batch, case.tokens, case.heads, case.head_size): case
         for case in cases
-        if "flex" in case.peers
+        if isinstance(case, Case) and "flex" in case.peers
     }
     return list(graphs.values())
 
@@ -39,7 +50,7 @@ def _run_flex_once(case: Case) -> None:
     flex.backward(flex.forward())
 
 
-def compile_ahead(cases: Sequence[Case], *, flex: bool) -> None:
+def compile_ahead(cases: Sequence[Case | DecodeCase], *, flex: bool) -> None:
     """Returns once every worker has exited, so that none can disturb the timing."""
     graphs = distinct_flex_graphs(cases) if flex else []
     with compiling_ahead(_run_flex_once, {f"flex in {case.name}": case for case in graphs}):

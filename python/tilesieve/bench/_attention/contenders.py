@@ -1,6 +1,7 @@
 """Tilesieve and its peers behind one interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,6 +14,7 @@ import tilesieve
 from tilesieve.bench._attention.cases import Inputs
 from tilesieve.bench._attention.flex import compiled_flex_attention
 from tilesieve.bench._attention.patterns import Pattern, Predicate
+from tilesieve.torch._operands import Descale
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -22,30 +24,46 @@ class Contender(NamedTuple):
 
     attend: Attend
     inputs: Inputs
+    setting: Callable[[], AbstractContextManager[None]] = nullcontext  # in force for every call
 
     def forward(self) -> Tensor:
         """Run the forward pass as training does, keeping what the backward pass needs."""
-        return self.attend(*self.inputs[:3])
+        with self.setting():
+            return self.attend(*self.inputs[:3])
 
     def backward(self, out: Tensor) -> tuple[Tensor, ...]:
         """Return dQ, dK and dV; this may be repeated on one output."""
-        return torch.autograd.grad(out, self.inputs[:3], self.inputs.d_out, retain_graph=True)
+        with self.setting():
+            return torch.autograd.grad(out, self.inputs[:3], self.inputs.d_out, retain_graph=True)
 
 
 Peer = Callable[[Pattern, Inputs], Contender]
 
 
-def attend_with_lse(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def attend_with_lse(
+    pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, descale: Descale | None = None
+) -> tuple[Tensor, Tensor]:
     """Run Tilesieve, preparing the mask afresh as if it changed with every call."""
     if pattern.bounds is None:
-        return tilesieve.attention(q, k, v, causal=pattern.causal, return_lse=True)
+        return tilesieve.attention(q, k, v, causal=pattern.causal, descale=descale, return_lse=True)
     mask = tilesieve.masks.intervals(pattern.bounds, causal=pattern.causal)
-    return tilesieve.attention(q, k, v, mask, return_lse=True)
+    return tilesieve.attention(q, k, v, mask, descale=descale, return_lse=True)
 
 
-def ours(pattern: Pattern, inputs: Inputs) -> Contender:
+@contextmanager
+def _deterministic_algorithms() -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def ours(pattern: Pattern, inputs: Inputs, *, deterministic: bool = False) -> Contender:
     """Set Tilesieve up; unlike the peers, it does all its work on the mask inside the call."""
-    return Contender(lambda q, k, v: attend_with_lse(pattern, q, k, v)[0], inputs)
+    setting = _deterministic_algorithms if deterministic else nullcontext
+    return Contender(lambda q, k, v: attend_with_lse(pattern, q, k, v)[0], inputs, setting)
 
 
 def _heads_first(attend: Attend, inputs: Inputs) -> Contender:

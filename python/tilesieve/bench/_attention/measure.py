@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from tilesieve.bench._attention.cases import Case
@@ -14,10 +15,14 @@ from tilesieve.bench._results import OURS, Memory, Row, Yardstick
 from tilesieve.bench._timing import time_in_turn
 
 
-def _check(contender: Contender, pattern: Pattern) -> dict[str, float]:
+def _check(case: Case, contender: Contender, pattern: Pattern) -> dict[str, float]:
     out, lse = attend_with_lse(pattern, *contender.inputs[:3])
-    outputs = Outputs(out, lse.mT[..., None], *contender.backward(out))
-    return errors_against_float64(contender.inputs, outputs, pattern.visible)
+    gradients = contender.backward(out)
+    outputs = Outputs(out, lse.mT[..., None], *gradients)
+    errors = errors_against_float64(contender.inputs, outputs, pattern.visible)
+    if case.deterministic and not all(map(torch.equal, gradients, contender.backward(out))):
+        errors["second_run"] = torch.inf
+    return errors
 
 
 def _memory(contender: Contender) -> Memory:
@@ -42,8 +47,8 @@ def warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
 def measure(case: Case, peers: Collection[str], known: Mapping[str, Peer] = PEERS) -> Row:
     """Time Tilesieve beside those of the case's peers that `peers` names."""
     pattern, inputs = case.pattern(), case.inputs()
-    contenders = {OURS: ours(pattern, inputs)}
-    errors = _check(contenders[OURS], pattern)
+    contenders = {OURS: ours(pattern, inputs, deterministic=case.deterministic)}
+    errors = _check(case, contenders[OURS], pattern)
     correct = max(errors.values()) <= TOLERANCES[case.dtype]
     memory = _memory(contenders[OURS]) if case.device == "cuda" else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilesieve.bench._attention.targets import over_yardstick, targets, terabytes_a_second
 from tilesieve.bench._chart import Chart, Cluster
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
@@ -9,6 +10,7 @@ from tilesieve.bench._summary import (
     failed_peers,
     label,
     losses,
+    milliseconds,
     ratio_text,
     speedup,
     speedup_cells,
@@ -23,8 +25,8 @@ METHOD = """\
 ### Attention
 
 Unless its name says otherwise, a case has 32 heads of size 128 in bf16. `8k` is a batch of 4 with
-8192 tokens each, and `32k` is one sequence of 32768. FLOPs count visible pairs only: 4 x head size
-for each pair forward, and 2.5 times that backward.
+8192 tokens each, and `32k` is one sequence of 32768. FLOPs count visible pairs only. With a head size
+D and a value size Dv, a pair has 2(D + Dv) forward and 2(3D + 2Dv) backward.
 
 A sample is one call, and the L2 cache is flushed before it. The backward pass is timed through
 `torch.autograd.grad`, for every contender.
@@ -58,10 +60,29 @@ Each contender gets contiguous tensors in its own layout. With n tokens, the six
 `gqa-30001` is `causal_document` with 8 KV heads and 30001 tokens. The `memory` cases are
 `short_documents` with 4 heads. `cpu-4k` is `causal_document` with 16 heads of size 64 in fp32.
 
+| Name ends in        | How the case differs                                                          |
+| ------------------- | ----------------------------------------------------------------------------- |
+| `d64`               | heads of size 64                                                              |
+| `d256`, `d192v128`  | 16 heads of that size, and that value size                                    |
+| `d512`, `d576v512`  | 8 heads of that size, and that value size; K and V are separate tensors       |
+| `deterministic`     | under `torch.use_deterministic_algorithms(True)`, in turn with our default    |
+| `fp8`               | e4m3 with a factor for each head, forward only, in turn with our bf16         |
+
+A `deterministic` time includes whatever that flag adds, such as PyTorch's filling of new tensors. An
+`fp8` time leaves out quantising the inputs.
+
+The `decode` cases have one query a sequence, with 32 query heads and 8 KV heads. `decode-paged` has
+shuffled pages of 16 keys, and 32 sequences whose lengths grow by equal ratios from 32 to 65536, in
+random order. Bandwidth counts the bytes of K and V in use, and is set against the bytes read plus
+written in a copy of 2 GiB. A sample is one replay of a CUDA graph, divided by its calls. Each call
+has a cache of its own, and there are enough to read 4 GiB, so the L2 cache cannot help.
+
 The check recomputes the output, LSE, dQ, dK and dV in float64 for 258 tokens spread over every
 head. dK and dV start from Tilesieve's LSE and output, and dQ from its output. A row's error is
 relative to its length, or to the average row's if that is greater; the worst row may err by 2e-2 in
-bf16 and 1e-4 in fp32."""
+bf16 and 1e-4 in fp32. FP8 is checked from its quantised inputs, and its output may err by 2^-4.
+Deterministic gradients must also repeat bit for bit. Decoding is checked in full, on what the graph's
+last call wrote."""
 COMMANDS = """\
 tilesieve bench attention                      # beside the peers that need no compiling
 tilesieve bench attention --peers all          # beside FlexAttention too
@@ -72,6 +93,8 @@ _GROUPS = {
     "dense": "Full and causal",
     "sparse": "Sparse masks",
     "d64": "Full and causal, head size 64",
+    "d256": "Head size 256",
+    "d192v128": "Head size 192, value size 128",
     "cpu": "Causal documents on the CPU",
 }
 
@@ -100,11 +123,8 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
 def _against_yardsticks(rows: Sequence[Row]) -> list[str]:
     paragraphs = []
     for row in rows:
-        if other := row["yardstick"]:
-            rates = {
-                phase: other["flops"][phase] / other["timings"][phase]["median"] / 1e9 for phase in _PHASES
-            }
-            forward, backward = (teraflops(row, OURS, phase) / rates[phase] for phase in _PHASES)
+        if row["group"] == "gqa" and (other := row["yardstick"]):
+            forward, backward = (over_yardstick(row, phase) for phase in _PHASES)
             paragraphs.append(
                 f"`{row['case']}` runs at {forward:.2f}x the TFLOP/s of `{other['case']}` forward, and\n"
                 f"{backward:.2f}x backward. The two take turns, since a case timed alone has a lower clock."
@@ -129,7 +149,7 @@ def _memory(rows: Sequence[Row]) -> list[str]:
 
 def summary(rows: Sequence[Row]) -> list[str]:
     """Return paragraphs with the headline figures of whichever cases were run."""
-    return [*_speedups(rows), *_against_yardsticks(rows), *_memory(rows)]
+    return [*_speedups(rows), *targets(rows), *_against_yardsticks(rows), *_memory(rows)]
 
 
 def _losses(rows: Sequence[Row]) -> list[str]:
@@ -138,7 +158,7 @@ def _losses(rows: Sequence[Row]) -> list[str]:
 
 def _times(rows: Sequence[Row], phase: str) -> list[str]:
     lines = []
-    for row in rows:
+    for row in (row for row in rows if phase in row["flops"]):
         ours = [f"`{row['case']}`", time_text(row, OURS, phase)]
         beside = [
             [label(peer), time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
@@ -151,6 +171,21 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
     return table(f"### {phase.capitalize()} pass", header, lines)
 
 
+def _decoding(rows: Sequence[Row]) -> list[str]:
+    lines = [
+        [
+            f"`{row['case']}`",
+            f"{row['bytes']['forward'] / MIB:.0f}",
+            f"{1e3 * milliseconds(row, OURS, 'forward'):.1f}",
+            f"{terabytes_a_second(row, 'forward'):.2f}",
+            f"{row['copy_bandwidth'] / 1e12:.2f}" if "copy_bandwidth" in row else "-",
+        ]
+        for row in rows
+        if "bytes" in row
+    ]
+    return table("### Decoding", ["Case", "K and V, MiB", "Microseconds", "TB/s", "A copy, TB/s"], lines)
+
+
 def accuracy(rows: Sequence[Row]) -> list[str]:
     """Return a section with each result's worst error, by dtype."""
     headings = {"out": "Output", "lse": "LSE", "d_q": "dQ", "d_k": "dK", "d_v": "dV"}
@@ -160,7 +195,7 @@ def accuracy(rows: Sequence[Row]) -> list[str]:
 def details(rows: Sequence[Row]) -> list[str]:
     """Return paragraphs with every figure, the bad news first."""
     times = [paragraph for phase in _PHASES for paragraph in _times(rows, phase)]
-    return [*_losses(rows), *failed_peers(rows), *times, *accuracy(rows)]
+    return [*_losses(rows), *failed_peers(rows), *times, *_decoding(rows), *accuracy(rows)]
 
 
 def chart(rows: Sequence[Row]) -> Chart:
@@ -179,7 +214,11 @@ def chart(rows: Sequence[Row]) -> Chart:
 def line(row: Row) -> str:
     """Return what a run prints for a row."""
     cells = [f"{row['case']:26}"]
-    for phase in _PHASES:
+    if "bytes" in row:
+        cells.append(
+            f"{milliseconds(row, OURS, 'forward'):.3f} ({terabytes_a_second(row, 'forward'):.2f} TB/s)"
+        )
+    for phase in row["flops"]:
         ratios = " ".join(f"{peer} {speedup(row, peer, phase):.2f}x" for peer in _peers_timed(row))
         cells.append(f"{time_text(row, OURS, phase):>16} {ratios:24}")
     return " ".join([*cells, f"{max(row['errors'].values()):.1e}"])
