@@ -5,12 +5,11 @@
 
 #include "attention/sm90_feed.cuh"
 #include "attention/sm90_results.cuh"
-#include "attention/sm90_values.cuh"
+#include "common/sm90_mma.cuh"
 
 namespace tilesieve {
 
-// Config is as the sides take it, and also gives kMaxima and kFp8, under which Element is the output's type
-// alone.
+// Config is as the sides take it, and also gives kMaxima.
 template <class Config>
 struct Sm90Forward {
   using Element = typename Config::Element;
@@ -19,7 +18,6 @@ struct Sm90Forward {
   using Params = ForwardParams<typename Mask::Params>;
 
   static constexpr bool kOnGrid = kIsOnGrid<typename Mask::Params>;
-  static constexpr bool kFp8 = Config::kFp8;
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kValueSize = Config::kValueSize;
   static constexpr int kSize = greater(kHeadSize, kValueSize);
@@ -32,35 +30,26 @@ struct Sm90Forward {
 
   // In registers, Q spares the tensor cores a third of their shared-memory reads, and frees its buffer at
   // once. Only the plainest kernels have the room.
-  static constexpr bool kQueryInRegisters = kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled &&
-                                            kSize <= 128 && !kFp8 && !Config::kMaxima;
+  static constexpr bool kQueryInRegisters =
+      kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled && kSize <= 128 && !Config::kMaxima;
   static constexpr bool kHasOutboxes = kSize <= 128;
 
-  static constexpr FeedShape feed_shape() {
-    const int per_column = kFp8 ? 2 : 1;
-    const bool one_slab = kSize / per_column <= kSlabColumns;
-    const int query_stages = one_slab && !kQueryInRegisters ? 2 : 1;
-    const int stages = one_slab ? 4 - kFp8 : 2;
-    return {.head_columns = kHeadSize / per_column,
-            .value_columns = kValueSize / per_column,
-            .own_stages = query_stages,
-            .head_stages = stages,
-            .value_stages = kFp8 ? 2 : stages,
-            .own_is_free_early = kQueryInRegisters || query_stages > 1,
-            .values_trail = !kFp8};
-  }
-  using Inputs = Feed<Config, feed_shape()>;
-  using Output =
-      cuda::std::conditional_t<kFp8, WeightedFp8Values<kValueSize, kWarpgroupWarps - Inputs::kWarps>,
-                               WeightedValues<Element, Config::kWidth, kValueSize>>;
-  using Staging = typename Output::Staging;
+  static constexpr int kQueryStages = kQueryInRegisters || kSize > 64 ? 1 : 2;
+  static constexpr int kStages = kSize > 64 ? 2 : 4;
+  static constexpr FeedShape kFeedShape = {.head_columns = kHeadSize,
+                                           .value_columns = kValueSize,
+                                           .own_stages = kQueryStages,
+                                           .head_stages = kStages,
+                                           .value_stages = kStages,
+                                           .own_is_free_early = kQueryInRegisters || kQueryStages > 1,
+                                           .values_trail = true};
+  using Inputs = Feed<Config, kFeedShape>;
 
   struct NoOutboxes {};
   struct Shared {
     Inputs feed;
     cuda::std::conditional_t<kHasOutboxes, SharedTile<kWarpRows, kValueSize>[kConsumerWarps], NoOutboxes>
         outboxes;
-    Staging staging;
   };
   static_assert(sizeof(Shared) <= kSm90SharedBytes, "the tiles do not fit in shared memory");
 
@@ -74,33 +63,33 @@ struct Sm90Forward {
 
     TS_DEVICE void run() {
       if (!receive_query()) return;
-      if (warpgroup() == kConsumers - 1) pass_turn();
+      turns().begin();
 
       receive_key();
-      await_turn();
+      turns().await();
       start_scores();
-      pass_turn();
+      turns().pass();
       finish_products<0>(scores_);
       prepare_scores();
-      softmax_.weigh<0, kOwnKeys>(scores_, score_scale().outer);
-      output_.take(scores_);
+      softmax_.weigh<0, kOwnKeys>(scores_, params_.scores.outer);
+      weights_.pack(scores_);
 
       while (true) {
-        const bool was_first = visit_.first();
+        const bool accumulate = !visit_.first();
         const bool new_item = visit_.last();
         const int first_value = hidden_.first_key;
         ++step_;
         clear_unseen_values();
         if (new_item) {
           ++item_;
-          if (!receive_query()) return finish(first_value, was_first);
+          if (!receive_query()) return finish(first_value, accumulate);
         }
         receive_key();
 
-        await_turn();
+        turns().await();
         start_scores();
-        start_output(first_value, was_first);
-        pass_turn();
+        start_output(first_value, accumulate);
+        turns().pass();
 
         float output_scale[2];
         if (new_item) close_previous_item(output_scale);
@@ -108,15 +97,15 @@ struct Sm90Forward {
         const bool decayed = prepare_scores();
 
         // The output product ends about halfway through the exponentials; the rest hide the packing.
-        softmax_.weigh<0, kOwnKeys / 2>(scores_, score_scale().outer);
+        softmax_.weigh<0, kOwnKeys / 2>(scores_, params_.scores.outer);
         softmax_.settle();
-        finish_output(new_item);
-        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, score_scale().outer);
-        output_.take(scores_);
+        finish_output();
+        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, params_.scores.outer);
+        weights_.pack(scores_);
         if (new_item) {
           store_output(output_scale);
         } else if (decayed) {
-          output_.scale(decay_);
+          output_.scale_rows(decay_);
         }
       }
     }
@@ -124,13 +113,7 @@ struct Sm90Forward {
    private:
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
     TS_DEVICE int first_row() const { return Own::first_block_row() + warp_ * kWarpRows; }
-    TS_DEVICE ScoreScale score_scale() const { return kFp8 ? descaled_ : params_.scores; }
-
-    // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products.
-    using Turn = NamedBarrier<2 * kWarpgroupSize>;
-    TS_DEVICE int place() const { return kOnGrid ? unhoisted(warpgroup()) : warpgroup(); }
-    TS_DEVICE void await_turn() const { Turn{1 + place()}.sync(); }
-    TS_DEVICE void pass_turn() const { Turn{place() == kConsumers - 1 ? 1 : 2 + place()}.arrive(); }
+    TS_DEVICE Turns<kConsumers> turns() const { return {kOnGrid ? unhoisted(warpgroup()) : warpgroup()}; }
 
     TS_DEVICE bool receive_query() {
       if (!feed_.items.receive(item_)) return false;
@@ -138,27 +121,7 @@ struct Sm90Forward {
         query_.load(feed_.own(item_).heads, warp_ * kWarpRows);
         feed_.items.release_rows(item_);
       }
-      if constexpr (kFp8) descale_scores();
       return true;
-    }
-
-    // What multiplies masked scores must be positive, so a negative factor goes into Q.
-    TS_DEVICE void descale_scores() {
-      const WorkItem& item = feed_.items[item_];
-      const float factor =
-          params_.descales.q.at(item.batch, item.head) * params_.descales.k.at(item.batch, item.kv_head);
-      descaled_ = params_.scores;
-      if constexpr (Config::kScoreForm == ScoreForm::kScaled) {
-        const float outer = fabsf(descaled_.outer * factor);
-        descaled_.outer = outer == 0 ? cuda::std::numeric_limits<float>::min() : outer;
-        if (!__any_sync(kAllLanes, factor < 0)) return;
-        auto* words = reinterpret_cast<uint32_t*>(feed_.own(item_).heads.slabs[0][warp_ * kWarpRows]);
-#pragma unroll 1
-        for (int row = 0; row < kWarpRows; ++row) words[row * kWarpSize + lane_index()] ^= 0x80808080;
-        fence_for_async_readers();
-      } else {
-        descaled_.inner *= factor;
-      }
     }
 
     TS_DEVICE void receive_key() {
@@ -169,30 +132,30 @@ struct Sm90Forward {
 
     TS_DEVICE void clear_unseen_values() {
       if (!visit_.partial() || !__any_sync(kAllLanes, hidden_.unseen != 0)) return;
-      shared_.staging.ring(feed_).wait(step_ - 1, "V");
+      feed_.value_ring.wait(step_ - 1, "V");
       clear_unseen_keys<kConsumerWarps>(hidden_, warp_,
-                                        [&](int key) { shared_.staging.clear_key(feed_, step_ - 1, key); });
+                                        [&](int key) { feed_.values(step_ - 1).zero_row(key); });
     }
 
     TS_DEVICE void start_scores() {
-      using Input = cuda::std::conditional_t<kFp8, Float8, Element>;
       const auto keys = rows_of(feed_.heads(step_), hidden_.first_key);
       if constexpr (kQueryInRegisters) {
-        start_product<Input>(scores_, query_, keys);
+        start_product<Element>(scores_, query_, keys);
       } else {
-        start_product<Input>(scores_,
-                             rows_of(feed_.own(item_).heads, unhoisted(warpgroup()) * kWarpgroupRows), keys);
+        start_product<Element>(
+            scores_, rows_of(feed_.own(item_).heads, unhoisted(warpgroup()) * kWarpgroupRows), keys);
       }
     }
 
-    TS_DEVICE void start_output(int first_value, bool starts_item) {
-      shared_.staging.ring(feed_).wait(step_ - 1, "V");
-      output_.start(shared_.staging.operand(feed_, step_ - 1, first_value), step_ - 1, starts_item);
+    TS_DEVICE void start_output(int first_value, bool accumulate) {
+      feed_.value_ring.wait(step_ - 1, "V");
+      start_product<Element>(output_, weights_, columns_of(feed_.values(step_ - 1), 0, first_value),
+                             accumulate);
     }
 
-    TS_DEVICE void finish_output(bool ends_item) {
-      output_.finish(step_ - 1, ends_item);
-      shared_.staging.ring(feed_).release(step_ - 1);
+    TS_DEVICE void finish_output() {
+      finish_products<0>(output_);
+      feed_.value_ring.release(step_ - 1);
     }
 
     // Everything before the exponentials. Returns whether the output so far must decay.
@@ -200,45 +163,42 @@ struct Sm90Forward {
       feed_.head_ring.release(step_);
       if (!kQueryInRegisters && visit_.last()) feed_.items.release_rows(item_);
       scores_.for_each(
-          [&](float& score, int, int) { score = shaped<Config::kScoreForm>(score, score_scale()); });
+          [&](float& score, int, int) { score = shaped<Config::kScoreForm>(score, params_.scores); });
       if (visit_.partial()) hidden_.fill(scores_, -kInfinity);
       if constexpr (Config::kMaxima)
         record_maxima<Mask>(scores_, params_, feed_.items[item_], first_row(), visit_);
-      return softmax_.rebase(scores_, score_scale().outer, decay_, kFp8 ? kFp8Weights : k16BitWeights);
+      return softmax_.rebase(scores_, params_.scores.outer, decay_);
     }
 
     TS_DEVICE void close_previous_item(float (&output_scale)[2]) {
-      const WorkItem& item = feed_.items[item_ - 1];
-      close_rows<Mask>(softmax_, params_, item, first_row(), output_scale);
-      if constexpr (kFp8) {
-        for (float& scale : output_scale) scale *= params_.descales.v.at(item.batch, item.kv_head);
-      }
+      close_rows<Mask>(softmax_, params_, feed_.items[item_ - 1], first_row(), output_scale);
     }
 
     TS_DEVICE void store_output(const float (&output_scale)[2]) {
       const WorkItem item = feed_.items[item_ - 1];
+      output_.scale_rows(output_scale);
       if constexpr (kHasOutboxes) {
         TileOrigin origin = own_origin<Own>(params_, item);
         origin.token += warp_ * kWarpRows;
         Fragment<Element, kValueSize> rows;
-        rows.pack(output_.result(output_scale));
+        rows.pack(output_);
         await_departure();
         send_rows(rows, shared_.outboxes[warp_], params_.out_map, origin);
       } else {
-        WarpResults<Own>(params_, item, first_row())
-            .template store<Element>(output_.result(output_scale), params_.out);
+        WarpResults<Own>(params_, item, first_row()).template store<Element>(output_, params_.out);
       }
     }
 
-    TS_DEVICE void finish(int first_value, bool starts_item) {
-      await_turn();
-      start_output(first_value, starts_item);
-      if (warpgroup() != kConsumers - 1) pass_turn();
+    TS_DEVICE void finish(int first_value, bool accumulate) {
+      turns().await();
+      start_output(first_value, accumulate);
+      turns().pass();
       float output_scale[2];
       close_previous_item(output_scale);
-      finish_output(true);
+      finish_output();
       store_output(output_scale);
       await_departure();
+      turns().end();
     }
 
     const Params& params_;
@@ -252,11 +212,11 @@ struct Sm90Forward {
     typename Own::Hidden hidden_;
     OnlineSoftmax softmax_;
     float decay_[2];
-    ScoreScale descaled_;
 
     Fragment<Element, kHeadSize> query_;
     Accumulator<Config::kWidth> scores_;
-    Output output_;
+    Fragment<Element, Config::kWidth> weights_;
+    Accumulator<kValueSize> output_;
   };
 };
 
@@ -267,20 +227,13 @@ __global__ void __launch_bounds__(Sm90Forward<Config>::kThreads, 1)
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);
 
-  if (threadIdx.x == 0) {
-    shared.feed.init(Kernel::kConsumerWarps, Kernel::Staging::kWarps);
-    shared.staging.init(Kernel::kConsumerWarps);
-  }
+  if (threadIdx.x == 0) shared.feed.init(Kernel::kConsumerWarps);
   publish_barriers<Config::kBlocks>();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-    if (warp < Kernel::Inputs::kWarps) {
-      shared.feed.produce(params, warp);
-    } else if constexpr (Kernel::kFp8) {
-      shared.staging.run(shared.feed, warp - Kernel::Inputs::kWarps);
-    }
+    shared.feed.produce(params, warp);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
     typename Kernel::Consumer(params, shared, warp - kWarpgroupWarps).run();

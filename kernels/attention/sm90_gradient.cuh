@@ -33,6 +33,8 @@ struct Sm90Gradient {
   static constexpr int kProducerRegisters = kSumRegisters > 128 ? 24 : 40;
   static constexpr int kConsumerRegisters = kSumRegisters > 128 ? 240 : 232;
 
+  static constexpr bool kLate = kOverlaps;
+  static constexpr bool kSettle = false;
   static constexpr FeedShape feed_shape() {
     constexpr int kNotesBytes = Own::kHasMasker ? 18 << 10 : 3 << 10;
     constexpr int kHeadBytes = sizeof(SharedTile<8, kHeadSize>) / 8;
@@ -56,8 +58,10 @@ struct Sm90Gradient {
         : params_(params), feed_(feed), warp_(warp) {}
 
     TS_DEVICE void run() {
+      turns().begin();
       for (; feed_.items.receive(item_); ++item_) {
         rows_.start(params_, feed_.items[item_], first_row());
+        turns().await();
         start_scores();
         while (true) {
           start_sums();
@@ -66,12 +70,15 @@ struct Sm90Gradient {
           start_scores();
           finish_sums<1>();
         }
+        turns().pass();
         finish_sums<0>();
         store();
       }
+      turns().end();
     }
 
    private:
+    TS_DEVICE Turns<2> turns() const { return {unhoisted(warp_) / kWarpgroupWarps}; }
     TS_DEVICE int first_row() const { return Own::first_block_row() + warp_ * kWarpRows; }
     TS_DEVICE auto own(const auto& tile) const {
       return rows_of(tile, unhoisted(warp_) / kWarpgroupWarps * kWarpgroupRows);
@@ -83,6 +90,7 @@ struct Sm90Gradient {
         rows_.find_hidden(params_, feed_.items[item_], first_row(), visit_, feed_.notes(step_));
       start_product<Element>(scores_, own(feed_.own(item_).heads),
                              rows_of(feed_.heads(step_), rows_.first_other()));
+      if (!kLate) turns().pass();
     }
 
     TS_DEVICE void start_d_weights(Accumulator<kWidth>& d_weights) {
@@ -109,13 +117,17 @@ struct Sm90Gradient {
         feed_.head_ring.release(step_);
         if (visit_.last()) feed_.items.release_rows(item_);
         feed_.value_ring.wait(step_, "the others' values");
+        turns().await();
         start_value_sums();
       } else if constexpr (kOverlaps) {
         start_d_weights(d_weights);
+        if (kLate) turns().pass();
         finish_products<1>(scores_);
         weigh();
+        if (kSettle && scores_.values[kWidth / 2 - 1] + scores_.values[kWidth / 4] < 0) __trap();
         finish_products<0>(d_weights);
         differentiate(d_weights, scores_);
+        turns().await();
         start_value_sums();
         start_head_sums();
       } else {
@@ -126,6 +138,7 @@ struct Sm90Gradient {
         start_value_sums();
         finish_products<0>(d_weights, value_sums_, weights_);
         differentiate(d_weights, weights_);
+        turns().await();
         start_head_sums();
       }
     }
@@ -164,7 +177,7 @@ struct Sm90Gradient {
     TS_DEVICE void store() {
       const WarpResults<Own> results(params_, feed_.items[item_], first_row());
       if constexpr (kSumsHeads) {
-        head_sums_.for_each([&](float& value, int, int) { value *= params_.scale; });
+        head_sums_.scale_rows({params_.scale, params_.scale});
         results.template store_gradient<Element>(head_sums_, params_.d_heads);
       }
       if constexpr (kSumsValues) results.template store_gradient<Element>(value_sums_, params_.d_values);

@@ -35,7 +35,7 @@ class HiddenKeys : public HiddenByColumn<kWidth> {
   }
 
   static constexpr int first_key = 0;
-  uint32_t unseen = 0;
+  uint32_t unseen;
 };
 
 // On a grid most tiles are partial, so a spare warp works the bits out, and the consumers look them up.
@@ -108,7 +108,7 @@ class HiddenGridKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
   }
 
   int first_key = 0;  // of the tile's kWidth that this warpgroup multiplies
-  uint32_t unseen = 0;
+  uint32_t unseen;
 
  private:
   uint32_t seen_[2];

@@ -290,9 +290,7 @@ struct Sm90Wide {
     }
 
     TS_DEVICE void scale(float2 factors) {
-      for_each_run([&](auto& sums, int) {
-        sums.for_each([&](float& value, int row, int) { value *= row == 0 ? factors.x : factors.y; });
-      });
+      for_each_run([&](auto& sums, int) { sums.scale_rows({factors.x, factors.y}); });
     }
 
     TS_DEVICE void add_bands(Visit visit, uint32_t load) {

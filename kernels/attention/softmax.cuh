@@ -15,18 +15,8 @@ TS_DEVICE float shaped(float score, ScoreScale scale) {
   return sizeof(Element) == 2 ? fast_tanh(score * scale.inner) : tanhf(score * scale.inner);
 }
 
-// Base-2 logarithms of a row's largest weight: when the reference has just moved, and when it must move
-// again.
-struct WeightRange {
-  float start;
-  float limit;
-};
-inline constexpr WeightRange k16BitWeights = {0, 8};  // far from float16's limit
-inline constexpr WeightRange kFp8Weights = {6,
-                                            8.8F};  // just under e4m3's, which keeps the most small weights
-
 // Weights are 2^(logit - reference). The reference need not be the maximum: any value serves that keeps the
-// weights in range. So it moves only when a logit outgrows that, and most tiles skip both the
+// weights in range. So it moves only when a logit outgrows it by kSlack, and most tiles skip both the
 // exchange among lanes and the rescaling of the output.
 class OnlineSoftmax {
  public:
@@ -38,11 +28,18 @@ class OnlineSoftmax {
   // Makes the reference fit these scores. If it returns true, earlier weights are to be multiplied by
   // `decay`.
   template <int kColumns>
-  TS_DEVICE bool rebase(Accumulator<kColumns>& scores, float to_logit, float (&decay)[2],
-                        WeightRange range = k16BitWeights) {
+  TS_DEVICE bool rebase(Accumulator<kColumns>& scores, float to_logit, float (&decay)[2]) {
     const float growth =
         fmaxf(ceiling(scores, 0) * to_logit - reference_[0], ceiling(scores, 1) * to_logit - reference_[1]);
-    if (!__any_sync(kAllLanes, growth > range.limit)) return false;
+    if (!__any_sync(kAllLanes, growth > kSlack)) return false;
+    raise_reference(scores, to_logit, 0, decay);
+    return true;
+  }
+
+  // So that no weight of these scores exceeds 2^top_logit.
+  template <int kColumns>
+  TS_DEVICE void raise_reference(Accumulator<kColumns>& scores, float to_logit, float top_logit,
+                                 float (&decay)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float top[2] = {scores(row, 0), scores(row, 1)};
@@ -51,21 +48,25 @@ class OnlineSoftmax {
         top[column % 2] = fmaxf(top[column % 2], scores(row, column));
       }
       const float reference =
-          fmaxf(reference_[row], lane_max<4>(fmaxf(top[0], top[1])) * to_logit - range.start);
+          fmaxf(reference_[row], lane_max<4>(fmaxf(top[0], top[1])) * to_logit - top_logit);
       decay[row] = fast_exp2(reference_[row] - reference);
       reference_[row] = reference;
       sum_[row] *= decay[row];
     }
-    return true;
   }
+
+  TS_DEVICE float weight(float score, int row, float to_logit) const {
+    return fast_exp2(fmaf(score, to_logit, -reference_[row]));
+  }
+  TS_DEVICE void count(float weights, int row) { sum_[row] += weights; }
 
   // Turns the scores in some of this thread's columns into weights.
   template <int kBegin, int kEnd, int kColumns>
   TS_DEVICE void weigh(Accumulator<kColumns>& scores, float to_logit) {
     scores.for_each([&](float& score, int row, int column) {
       if (column < kBegin || column >= kEnd) return;
-      score = fast_exp2(score * to_logit - reference_[row]);
-      sum_[row] += score;
+      score = weight(score, row, to_logit);
+      count(score, row);
     });
   }
 
@@ -84,6 +85,7 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr float kSlack = 8;        // weights up to 256 are far from float16's limit
   static constexpr float kLowest = -3e38F;  // finite, so that a hidden score less the reference is no NaN
 
   // The largest of a row's scores, or 0 if that is larger. Positive floats order as integers do, and Hopper

@@ -29,6 +29,10 @@ struct Accumulator {
 #pragma unroll
     for (int i = 0; i < 2 * kOwnColumns; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
+
+  TS_DEVICE void scale_rows(const float (&factors)[2]) {
+    for_each([&](float& value, int row, int) { value *= factors[row]; });
+  }
 };
 
 }  // namespace tilesieve

@@ -91,6 +91,15 @@ TS_MMA_WIDTH(80)
 // Both operands of an e4m3 product have their terms along their rows.
 struct Float8;
 
+TS_DEVICE uint32_t pack_e4m3(float4 values) {
+  uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return word;
+}
+
 #define TS_FP8_ATOMS(columns)                                                     \
   template <>                                                                     \
   struct MmaAtoms<Float8, columns> {                                              \

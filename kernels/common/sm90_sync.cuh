@@ -145,6 +145,24 @@ class Ring {
   Barrier empty_[kStages];
 };
 
+// Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products. They
+// must all take equally many.
+template <int kWarpgroups>
+struct Turns {
+  int warpgroup;
+
+  TS_DEVICE void begin() const {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  TS_DEVICE void await() const { Pair{1 + warpgroup}.sync(); }
+  TS_DEVICE void pass() const { Pair{warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup}.arrive(); }
+  TS_DEVICE void end() const {
+    if (warpgroup == 0) await();
+  }
+
+  using Pair = NamedBarrier<2 * kWarpgroupSize>;
+};
+
 // Ends a block's prologue, in which one thread has initialised the barriers.
 template <int kBlocks = 1>
 TS_DEVICE void publish_barriers() {

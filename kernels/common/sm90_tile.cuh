@@ -65,11 +65,11 @@ struct Fragment {
 
   template <class Tile>
   TS_DEVICE void load(Tile& tile, int first_row) {
+    const uint32_t lane = unhoisted_lane_index();
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       auto& [a, b, c, d] = blocks[i];
-      cute::SM75_U32x4_LDSM_N::copy(tile.chunk(first_row + lane_index() % 16, i * 16 + lane_index() / 16 * 8),
-                                    a, b, c, d);
+      cute::SM75_U32x4_LDSM_N::copy(tile.chunk(first_row + lane % 16, i * 16 + lane / 16 * 8), a, b, c, d);
     }
   }
 

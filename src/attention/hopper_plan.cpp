@@ -91,7 +91,9 @@ Plan make_plan(const Problem& problem, Job job, Capacity capacity) {
                                 ", but one call on the GPU takes at most ", kMaxTokens);
 
   const int heads_per_stream =
-      owns_queries ? 1 : backward_heads_per_stream(problem, key_tiles, capacity.sm_count / variant.blocks());
+      owns_queries
+          ? 1
+          : backward_heads_per_stream(problem, key_tiles, ceil_div(capacity.sm_count, variant.blocks()));
   const int streams_per_batch = problem.heads / heads_per_stream;
   const int streams = problem.batch * streams_per_batch;
   const auto section = static_cast<int>(

@@ -36,6 +36,7 @@ bool is_plain(MaskKind mask) { return mask == MaskKind::kDense || mask == MaskKi
 
 std::string_view kernel_name(const MainVariant& variant) {
   if (variant.shape.is_wide()) return "wide";
+  if (variant.fp8) return "fp8_forward";
   return variant.job == Job::kForward || variant.job == Job::kBackward ? spell(variant.job).label
                                                                        : "gradient";
 }
@@ -163,7 +164,7 @@ runtime::KernelSpec MainVariant::spec() const {
                        constant("kHeadSize", head_size), constant("kValueSize", value_size),
                        constant("kBlocks", blocks()), constant("kWidth", std::min(width, other_rows())),
                        constant("kScoreForm", "ScoreForm::", spell(score_form).code),
-                       constant("kFp8", fp8 ? "true" : "false"),
+
                        constant("kMaxima", maxima ? "true" : "false"), "};\n"),
       .entry = concat("tilesieve::sm90_", kernel_name(*this), "<Config>"),
   };

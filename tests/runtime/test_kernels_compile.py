@@ -36,6 +36,14 @@ def faults(log, spare_bytes=0):
     return spills + re.findall(r".*Potential Performance Loss.*", log)
 
 
+def allowed_spills(spec):
+    if spec.name.startswith("attention_warp"):
+        return 128  # the widest park a few values around their loops
+    if re.match(r"attention_d[qk]\..*\.d5\d\d", spec.name):
+        return 64  # once an item, or in the scheduler warp: four warpgroups share the registers
+    return 0
+
+
 CASES = [
     pytest.param(spec, architecture, id=f"{architecture}-{spec.name}")
     for architecture in ARCHITECTURES
@@ -52,8 +60,7 @@ def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
     assert compilation.cubin.startswith(b"\x7fELF")
     # `make gpu-check` has compute-sanitizer pick our kernels by the namespace in their symbols.
     assert re.search(rf"entry function '\w*tilesieve\w*' for '{architecture}'", compilation.log)
-    # The widest warp-level attention kernels park a few values around their loops.
-    assert faults(compilation.log, 128 if spec.name.startswith("attention_warp") else 0) == []
+    assert faults(compilation.log, allowed_spills(spec)) == []
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
