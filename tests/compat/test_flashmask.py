@@ -35,6 +35,21 @@ def hidden_pairs(indices, causal, queries, keys):
     return ((bounds[0] <= i) & (i < bounds[1])) | ((bounds[2] <= i) & (i < bounds[3]))
 
 
+def outside_window(queries, keys, left, right):
+    ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+    left, right = (queries + keys if side is None else side for side in (left, right))
+    return ((ahead < -left) | (ahead > right))[None, None]
+
+
+def check_both_passes(q, k, v, hidden, **options):
+    def ours(q, k, v, sink):
+        return flashmask_attention(q, k, v, **options, return_lse=True)
+
+    d_out = torch.randn(*q.shape[:3], v.shape[3]).to(q)
+    results = reference.differentiate(ours, q, k, v, d_out=d_out)
+    reference.check(results, q.detach(), k.detach(), v.detach(), ~hidden.to(q.device), d_out=d_out)
+
+
 @pytest.mark.parametrize(
     ("causal", "n", "mask_heads", "queries", "keys"),
     [
@@ -63,6 +78,44 @@ def test_every_form_of_mask_forward_and_backward(causal, n, mask_heads, queries,
     reference.check(results, q.detach(), k.detach(), v.detach(), visible, scale=0.2, sink=sink, d_out=d_out)
 
 
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(8, 128), (80, 80), (192, 128), (256, 256), (512, 512), (576, 512)]
+)
+def test_flashmasks_head_sizes(device, size, value_size):
+    q, k, v = (torch.randn(1, 140, 2, n).to(device, torch.bfloat16) for n in (size, size, value_size))
+    indices = torch.randint(0, 142, (1, 1, 140, 2), dtype=torch.int32)
+    hidden = hidden_pairs(indices, True, 140, 140)
+    check_both_passes(q, k, v, hidden, startend_row_indices=indices.to(device), causal=True)
+
+
+@pytest.mark.parametrize("size", [512, 576])
+def test_a_buffer_that_is_both_keys_and_values_gets_both_gradients(device, size):
+    q, kv = (torch.randn(1, 40, heads, size).to(device, torch.bfloat16).requires_grad_() for heads in (2, 1))
+    k, v = (x.detach().clone().requires_grad_() for x in (kv, kv[..., :512]))
+    flashmask_attention(q, k, v, causal=True).sum().backward()
+    flashmask_attention(q, kv, kv[..., :512], causal=True).sum().backward()
+    torch.testing.assert_close(kv.grad, k.grad + torch.nn.functional.pad(v.grad, (0, size - 512)))
+
+
+@pytest.mark.parametrize(
+    ("causal", "window_size", "left", "right"),
+    [(False, 7, 7, 7), (False, (0, 30), 0, 30), (True, (9, 4), 9, 0)],
+)
+def test_version_3s_window_includes_both_ends(device, causal, window_size, left, right):
+    hidden = outside_window(150, 150, left, right)
+    check_both_passes(*inputs(150, 150, device), hidden, causal=causal, window_size=window_size)
+
+
+def test_version_3s_block_mask_hides_squares_beside_the_columns(device):
+    q, k, v = inputs(200, 300, device)
+    indices = torch.randint(100, 202, (BATCH, KV_HEADS, 300, 1), dtype=torch.int32)
+    keep = torch.randint(0, 2, (BATCH, KV_HEADS, 2, 3), dtype=torch.int32)
+    squares = keep.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :200, :300]
+    hidden = hidden_pairs(indices, True, 200, 300) | (squares == 0)
+    options = {"startend_row_indices": indices.to(device), "block_mask": keep.to(device)}
+    check_both_passes(q, k, v, hidden, causal=True, **options)
+
+
 def test_causal_documents_example():
     q, v = torch.zeros(1, 4, 1, 4), torch.eye(4).view(1, 4, 1, 4)
     out = flashmask_attention(
@@ -71,13 +124,13 @@ def test_causal_documents_example():
     assert out[0, :, 0].tolist() == [[1, 0, 0, 0], [0.5, 0.5, 0, 0], [0, 0, 1, 0], [0, 0, 0.5, 0.5]]
 
 
-def test_signature_is_flashmasks():
+def test_signature_is_flashmasks_with_two_keywords_from_version_3():
     parameters = inspect.signature(flashmask_attention).parameters.values()
     assert str(
         inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     ) == (
         "(q, k, v, startend_row_indices=None, *, causal=False, softmax_scale=None, learnable_sink=None, "
-        "return_lse=False, group=None)"
+        "return_lse=False, group=None, window_size=None, block_mask=None)"
     )
 
 
@@ -135,6 +188,13 @@ def indices_of(*shape, dtype=torch.int32):
         ({"q": torch.zeros(BATCH, 6, 3, SIZE, dtype=torch.bfloat16)}, "heads"),
         ({"k": torch.zeros(BATCH, 6, KV_HEADS, SIZE, dtype=torch.float16)}, "float16"),
         ({"learnable_sink": torch.zeros(HEADS + 1)}, "sink"),
+        ({"q": torch.zeros(BATCH, 6, HEADS, SIZE).to(torch.float8_e4m3fn)}, "q must be float16 or bfloat16"),
+        (indices_of(BATCH, 1, 6, 2) | {"window_size": 2}, "exclude each other"),
+        ({"window_size": -1}, "window_size must .* got -1"),
+        ({"window_size": (1, 2, 3)}, "a number or a pair"),
+        ({"window_size": 2, "q": torch.zeros(BATCH, 5, HEADS, SIZE)}, "as many queries as keys"),
+        ({"block_mask": torch.ones(BATCH, 1, 1, 1)}, "block_mask needs"),
+        ({"block_mask": torch.ones(BATCH, 2, 1, 1).int(), "window_size": 2}, r"block_mask .* \[2, 1, 1, 1\]"),
     ],
 )
 def test_invalid_input_raises_assertion_error(changes, message):

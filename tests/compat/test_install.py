@@ -23,7 +23,7 @@ def original(tmp_path):
     """A folder that holds another flashmask, installed with its metadata."""
     (tmp_path / "flashmask").mkdir()
     (tmp_path / "flashmask/__init__.py").write_text("__version__ = '3.9'")
-    (tmp_path / "flashmask/cute.py").touch()
+    (tmp_path / "flashmask/older.py").touch()
     (tmp_path / "flashmask-3.9.dist-info").mkdir()
     (tmp_path / "flashmask-3.9.dist-info/METADATA").write_text("Name: flashmask\nVersion: 3.9\n")
     return tmp_path
@@ -91,11 +91,24 @@ def test_nothing_is_shadowed_until_it_is_called(original):
     assert run(original, script) == ["3.9 3.9"]
 
 
+def test_the_low_level_calls_have_every_name_that_flashmask_gives_them(tmp_path):
+    script = """
+        compat.install()
+        from flashmask.cute import interface, ops
+        from flashmask.cute.ops.fwd import _flash_attn_fwd
+        from flashmask.cute.ops.workspace import FwdWorkspace
+        from flashmask.cute.seqlen_info import SeqlenMeta
+        print(interface.__name__, _flash_attn_fwd is interface._flash_attn_fwd is ops._flash_attn_fwd)
+        print(FwdWorkspace is interface.FwdWorkspace, SeqlenMeta is interface.SeqlenMeta)
+    """
+    assert run(tmp_path, script) == ["tilesieve.compat.flashmask.cute.interface True", "True True"]
+
+
 def test_an_installed_original_is_shadowed_whole(original):
     script = """
         compat.install()
         import flashmask
-        print(flashmask.__version__, metadata.version("flashmask"), util.find_spec("flashmask.cute"))
+        print(flashmask.__version__, metadata.version("flashmask"), util.find_spec("flashmask.older"))
     """
     assert run(original, script) == ["4.0.0 4.0.0 None"]
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 
 import tilesieve
-from tilesieve import masks
+from tilesieve.compat.flashmask._arguments import check_group, check_inputs, invalid_input_asserts
+from tilesieve.compat.flashmask._masks import Sides, column_mask, window_mask, window_side, with_block_mask
 
 __all__ = ["flashmask_attention"]
-
-_LARGE_HEAD_SIZES = ((192, 128), (256, 256), (512, 512), (576, 512))
 
 
 def flashmask_attention(
@@ -23,35 +22,44 @@ def flashmask_attention(
     learnable_sink: torch.Tensor | None = None,
     return_lse: bool = False,
     group: torch.distributed.ProcessGroup | None = None,
+    window_size: int | tuple[int, int] | None = None,
+    block_mask: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Attention in which each key names the query rows that cannot see it.
 
     Args:
         q: [batch, queries, heads, size].
         k: [batch, keys, KV heads, size].
-        v: [batch, keys, KV heads, value size].
+        v: [batch, keys, KV heads, value size]. It may be `k[..., :value size]`.
         startend_row_indices: int32 [batch, 1 or KV heads, keys, n], as in `tilesieve.masks.intervals`.
         causal: also hide key j from query i if j > i + keys - queries.
         softmax_scale: `size ** -0.5` if None.
         learnable_sink: [heads], one more logit in every row's softmax.
         return_lse: also return the log-sum-exp, [batch, heads, queries], which carries no gradient.
         group: None, or a process group of one rank.
+        window_size: from FlashMask 3, in place of `startend_row_indices`. Query i sees the keys from
+            i - left to i + right, both included; one number is both sides.
+        block_mask: from FlashMask 3, beside either of those two. int32 [batch, the mask's heads,
+            ceil(queries / 128), ceil(keys / 128)], 0 for a hidden square.
 
     Raises:
         AssertionError: on invalid input, as FlashMask does.
         NotImplementedError: on input that FlashMask takes and Tilesieve does not.
     """
-    if group is not None and group.size() > 1:
-        raise NotImplementedError(
-            f"group has {group.size()} ranks, but Tilesieve has no context parallelism; "
-            "pass None or a group of one rank"
-        )
-    try:
-        _check_inputs(q, k, v)
+    check_group(group)
+    with invalid_input_asserts():
+        check_inputs(q, k, v)
         mask = None
-        if startend_row_indices is not None:
-            _check_indices(startend_row_indices, k, causal)
-            mask = masks.intervals(startend_row_indices, causal=causal, query_length=q.shape[1])
+        if window_size is not None:
+            if startend_row_indices is not None:
+                raise ValueError("window_size and startend_row_indices exclude each other")
+            mask = window_mask(_sides(window_size, q, k), q, k, causal)
+        elif startend_row_indices is not None:
+            mask = column_mask(startend_row_indices, q, k, causal)
+        if block_mask is not None:
+            if mask is None:
+                raise ValueError("block_mask needs startend_row_indices or window_size")
+            mask = with_block_mask(mask, block_mask, q)
         # FlashMask's result has the dtype of q, whatever autocast says.
         with torch.autocast(q.device.type, enabled=False):
             out, lse = tilesieve.attention(
@@ -64,48 +72,13 @@ def flashmask_attention(
                 sink=learnable_sink,
                 return_lse=True,
             )
-    except (TypeError, ValueError) as error:
-        raise AssertionError(str(error)) from None
     return (out, lse.detach()) if return_lse else out
 
 
-def _check_four_axes(name: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.ndim != 4:
-        raise ValueError(f"{name} must have 4 axes, got shape {list(value.shape)}")
-
-
-def _check_inputs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        _check_four_axes(name, tensor)
-    if not q.is_cuda:
-        return
-    # What FlashMask refuses too is invalid input, not a missing kernel.
-    if q.dtype not in (torch.float16, torch.bfloat16):
-        raise ValueError(f"q must be float16 or bfloat16 on a GPU, got {q.dtype}")
-    sizes = (q.shape[3], v.shape[3])
-    if sizes not in _LARGE_HEAD_SIZES and any(size > 128 or size % 8 for size in sizes):
-        raise ValueError(
-            f"the head sizes of q and v must be multiples of 8 up to 128, or one of {_LARGE_HEAD_SIZES}; "
-            f"got {sizes}"
-        )
-
-
-def _check_indices(indices: torch.Tensor, k: torch.Tensor, causal: bool) -> None:
-    """FlashMask's rules, which are narrower than those of `masks.intervals`."""
-    _check_four_axes("startend_row_indices", indices)
-    if indices.dtype != torch.int32:
-        raise ValueError(f"startend_row_indices must be int32, got {indices.dtype}")
-    batch, keys, kv_heads, _ = k.shape
-    if indices.shape[:3] not in ((batch, 1, keys), (batch, kv_heads, keys)):
-        raise ValueError(
-            "startend_row_indices must be [batch, 1 or KV heads, keys, n] = "
-            f"[{batch}, 1 or {kv_heads}, {keys}, n], got {list(indices.shape)}"
-        )
-    forms = (1, 2) if causal else (2, 4)
-    if indices.shape[3] not in forms:
-        raise ValueError(
-            f"startend_row_indices must hold {forms[0]} or {forms[1]} bounds a key if causal={causal}, "
-            f"got {indices.shape[3]}"
-        )
+def _sides(window_size: int | tuple[int, int], q: torch.Tensor, k: torch.Tensor) -> Sides:
+    if q.shape[1] != k.shape[1]:
+        raise ValueError(f"window_size needs as many queries as keys, got {q.shape[1]} and {k.shape[1]}")
+    pair = window_size if isinstance(window_size, (tuple, list)) else (window_size, window_size)
+    if len(pair) != 2:
+        raise ValueError(f"window_size must be a number or a pair (left, right), got {window_size!r}")
+    return window_side("window_size", pair[0]), window_side("window_size", pair[1])

@@ -1,0 +1,1 @@
+"""FlashMask's low-level calls, on PyTorch tensors."""
