@@ -74,6 +74,24 @@ def test_small_heads_have_a_back_end(size):
     torch.testing.assert_close(out, zeros + torch.tensor([1, 1, 2, 3, 4, 5, 6, 6])[:, None, None])
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(72, 72), (80, 48), (256, 256), (520, 520)])
+def test_deterministic_training_at_any_head_size(device, size, value_size):
+    shapes = [(1, 20, 20, 2, size)] * 2 + [(1, 20, 20, 2, value_size)]
+    inputs = [x.detach().bfloat16().requires_grad_() for x in normal(*shapes, device=device)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        out = natten.na2d(*inputs, 17, backend="hopper-fna")
+        first, second = (torch.autograd.grad(out, inputs, out, retain_graph=True) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
+
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    expected, _ = attend(*exact, window_mask((20, 20), 17))
+    for ours, right in zip(first, torch.autograd.grad(expected, exact, expected), strict=True):
+        assert (ours.cpu() - right).norm() < 2e-2 * right.norm()
+
+
 def test_float64_passes_gradcheck_and_a_second_derivative_raises():
     inputs = [x.double() for x in normal(*[(2, 3, 3, 1, 4)] * 3)]
     assert torch.autograd.gradcheck(lambda *x: natten.na2d(*x, 3, scale=1), inputs, fast_mode=True)
@@ -126,7 +144,7 @@ def test_each_rank_has_the_generic_signature_and_a_name_of_its_own():
         ({"key": torch.zeros(2, 5, 7, 2, SIZE)}, ValueError, "grid"),
         ({"value": torch.zeros(2, 5, 6, 2, SIZE).half()}, ValueError, "float16"),
         ({"key": torch.zeros(2, 5, 6, 2, SIZE).to_sparse()}, NotImplementedError, "sparse"),
-        ({"query": torch.zeros(2, 5, 6, 2, SIZE).to(torch.float8_e5m2)}, NotImplementedError, "FP8"),
+        ({"query": torch.zeros(2, 5, 6, 2, SIZE).to(torch.float8_e5m2)}, ValueError, "float8_e5m2"),
         ({"additional_keys": torch.zeros(2, 1, 2, SIZE)}, ValueError, "additional_values"),
         ({"q_tile_shape": (8, 8)}, ValueError, "kv_tile_shape"),
         ({"backend": "hopper-fmha"}, NotImplementedError, "hopper-fna"),

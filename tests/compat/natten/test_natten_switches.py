@@ -90,4 +90,5 @@ def test_configurations_have_nattens_form(backend, kind, grid):
             tiles, schedule = tiles
             assert isinstance(schedule, natten.types.KernelSchedule)
         assert torch.tensor(tiles).shape == ((2, len(grid)) if kind == "fna" else (2,))
-        assert getter(*[x.to(torch.float8_e4m3fn)] * 3) == []
+        assert getter(*[x.int()] * 3) == []
+        assert len(getter(*[x.to(torch.float8_e4m3fn)] * 3)) == (prefix == "get")

@@ -68,8 +68,6 @@ def check_tensors(rank: int, **tensors: object) -> None:
             raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
         if tensor.is_nested or tensor.layout != torch.strided:
             raise NotImplementedError(f"{name} is a sparse or nested tensor, but must be a dense one")
-        if tensor.is_floating_point() and tensor.dtype.itemsize == 1:
-            raise NotImplementedError(f"{name} has dtype {tensor.dtype}, but Tilesieve has no FP8 attention")
         if tensor.ndim != rank:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {rank} axes")
 

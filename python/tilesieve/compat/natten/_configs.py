@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tilesieve.compat.natten import _fp8
 from tilesieve.compat.natten.types import KernelSchedule
 
 __all__ = [
@@ -28,7 +29,7 @@ _Tile = TypeVar("_Tile")
 _Shape = tuple[int, ...]
 
 _TILE_SHAPES = {1: (128,), 2: (16, 8), 3: (4, 4, 8)}
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, *_fp8.FORMATS)
 
 
 def _if_served(query: Tensor, tile: _Tile) -> list[tuple[_Tile, _Tile]]:
@@ -66,12 +67,23 @@ def _scheduled_tile_sizes(
     return [(tiles, KernelSchedule.NonPersistent) for tiles in _tile_sizes(query, key, value)]
 
 
-get_configs_for_cutlass_fna = get_bwd_configs_for_cutlass_fna = _tile_shapes
-get_configs_for_cutlass_blackwell_fna = get_bwd_configs_for_cutlass_blackwell_fna = _tile_shapes
-get_configs_for_flex_fna = get_bwd_configs_for_cutlass_hopper_fna = _tile_shapes
-get_configs_for_cutlass_hopper_fna = _scheduled_tile_shapes
+def _backward_tile_shapes(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[_Shape, _Shape]]:
+    """The same tile shapes, or nothing for FP8, which has no backward pass."""
+    return [] if query.dtype in _fp8.FORMATS else _tile_shapes(query, key, value)
 
-get_configs_for_cutlass_fmha = get_bwd_configs_for_cutlass_fmha = _tile_sizes
-get_configs_for_cutlass_blackwell_fmha = get_bwd_configs_for_cutlass_blackwell_fmha = _tile_sizes
-get_configs_for_flex_fmha = get_bwd_configs_for_cutlass_hopper_fmha = _tile_sizes
+
+def _backward_tile_sizes(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[int, int]]:
+    """The same tile sizes, or nothing for FP8, which has no backward pass."""
+    return [] if query.dtype in _fp8.FORMATS else _tile_sizes(query, key, value)
+
+
+get_configs_for_cutlass_fna = get_configs_for_cutlass_blackwell_fna = get_configs_for_flex_fna = _tile_shapes
+get_configs_for_cutlass_hopper_fna = _scheduled_tile_shapes
+get_bwd_configs_for_cutlass_fna = get_bwd_configs_for_cutlass_hopper_fna = _backward_tile_shapes
+get_bwd_configs_for_cutlass_blackwell_fna = _backward_tile_shapes
+
+get_configs_for_cutlass_fmha = get_configs_for_cutlass_blackwell_fmha = _tile_sizes
+get_configs_for_flex_fmha = _tile_sizes
 get_configs_for_cutlass_hopper_fmha = _scheduled_tile_sizes
+get_bwd_configs_for_cutlass_fmha = get_bwd_configs_for_cutlass_hopper_fmha = _backward_tile_sizes
+get_bwd_configs_for_cutlass_blackwell_fmha = _backward_tile_sizes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tilesieve
-from tilesieve.compat.natten import _sequences
+from tilesieve.compat.natten import _fp8, _sequences
 from tilesieve.compat.natten._arguments import (
     Schedule,
     check_backend,
@@ -59,6 +59,7 @@ def attention(
         return_lse: return `(out, lse)`, the latter as [batch, queries, heads].
     """
     check_tensors(4, query=query, key=key, value=value)
+    _fp8.check(query, key=key, value=value)
     check_backend(backend, "fmha")
     check_schedule(kernel_schedule)
     check_paired(q_tile_size=q_tile_size, kv_tile_size=kv_tile_size)
@@ -85,10 +86,12 @@ def attention(
         mask = _sequences.packed(*offsets, queries, keys, is_causal)
     elif is_causal and queries != keys:
         mask = _sequences.top_left_causal(queries, keys, query.device)
+    q, k, v = (_fp8.for_kernel(x) for x in (query, key, value))
     with without_autocast(query):
         out, lse = tilesieve.attention(
-            query, key, value, mask, causal=is_causal and mask is None, scale=scale or None, return_lse=True
+            q, k, v, mask, causal=is_causal and mask is None, scale=scale or None, return_lse=True
         )
+    out = _fp8.as_result(out, query.dtype)
     if not return_lse:
         return out
     if offsets is not None:  # NATTEN leaves zeros after the last sequence
@@ -135,6 +138,7 @@ def merge_attentions(
             raise ValueError(f"outputs[{index}] must be contiguous")
         if out.requires_grad and not outputs[0].requires_grad:
             raise ValueError(f"outputs[{index}] requires gradients, so outputs[0] must too")
+    parts = [out.float() if out.dtype in _fp8.FORMATS else out for out in outputs]
     with without_autocast(outputs[0]):
-        out, lse = tilesieve.merge_attentions(outputs, [lse.mT for lse in lse_tensors])
-    return out, heads_last(lse)
+        out, lse = tilesieve.merge_attentions(parts, [lse.mT for lse in lse_tensors])
+    return _fp8.as_result(out, outputs[0].dtype), heads_last(lse)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import tilesieve
+from tilesieve.compat.natten import _fp8
 from tilesieve.compat.natten._arguments import (
     Flags,
     Schedule,
@@ -80,20 +81,28 @@ def neighborhood_attention_generic(
     # NATTEN never reads `backend` if the window is the whole grid.
     if backend is not None and window.size != tuple(query.shape[1:-2]):
         check_backend(backend, "fna")
+    _fp8.check(
+        query, key=key, value=value, additional_keys=additional_keys, additional_values=additional_values
+    )
+    extra_k, extra_v = (
+        None if x is None else _fp8.for_kernel(x) for x in (additional_keys, additional_values)
+    )
+    q, k, v = (_fp8.for_kernel(x) for x in (query, key, value))
 
     with without_autocast(query):
         out, lse = tilesieve.neighborhood_attention(
-            query,
-            key,
-            value,
+            q,
+            k,
+            v,
             window.size,
             **window.options(),
             scale=scale or None,
             bias=rpb,
-            extra_k=additional_keys,
-            extra_v=additional_values,
+            extra_k=extra_k,
+            extra_v=extra_v,
             return_lse=True,
         )
+    out = _fp8.as_result(out, query.dtype)
     return (out, heads_last(lse)) if return_lse else out
 
 
