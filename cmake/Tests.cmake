@@ -16,7 +16,8 @@ set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISI
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
 add_executable(tilesieve_tests EXCLUDE_FROM_ALL ${test_sources})
 target_include_directories(tilesieve_tests PRIVATE tests/cpp)
-target_compile_definitions(tilesieve_tests PRIVATE "FAKE_CUDA_LIBRARY=\"$<TARGET_FILE:fake_cuda>\"")
+target_compile_definitions(tilesieve_tests PRIVATE "FAKE_CUDA_LIBRARY=\"$<TARGET_FILE:fake_cuda>\""
+                           "DOCS_FOLDER=\"${PROJECT_SOURCE_DIR}/docs\"")
 target_compile_options(tilesieve_tests PRIVATE -O1)
 target_link_libraries(tilesieve_tests PRIVATE tilesieve_core fake_cuda GTest::gmock GTest::gtest_main)
 # An RPATH, unlike a RUNPATH, outranks a real driver on LD_LIBRARY_PATH.
