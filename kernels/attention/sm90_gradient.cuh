@@ -33,8 +33,6 @@ struct Sm90Gradient {
   static constexpr int kProducerRegisters = kSumRegisters > 128 ? 24 : 40;
   static constexpr int kConsumerRegisters = kSumRegisters > 128 ? 240 : 232;
 
-  static constexpr bool kLate = kOverlaps;
-  static constexpr bool kSettle = false;
   static constexpr FeedShape feed_shape() {
     constexpr int kNotesBytes = Own::kHasMasker ? 18 << 10 : 3 << 10;
     constexpr int kHeadBytes = sizeof(SharedTile<8, kHeadSize>) / 8;
@@ -90,7 +88,7 @@ struct Sm90Gradient {
         rows_.find_hidden(params_, feed_.items[item_], first_row(), visit_, feed_.notes(step_));
       start_product<Element>(scores_, own(feed_.own(item_).heads),
                              rows_of(feed_.heads(step_), rows_.first_other()));
-      if (!kLate) turns().pass();
+      if (!kOverlaps) turns().pass();  // else dP belongs to the same turn
     }
 
     TS_DEVICE void start_d_weights(Accumulator<kWidth>& d_weights) {
@@ -121,10 +119,9 @@ struct Sm90Gradient {
         start_value_sums();
       } else if constexpr (kOverlaps) {
         start_d_weights(d_weights);
-        if (kLate) turns().pass();
+        turns().pass();
         finish_products<1>(scores_);
         weigh();
-        if (kSettle && scores_.values[kWidth / 2 - 1] + scores_.values[kWidth / 4] < 0) __trap();
         finish_products<0>(d_weights);
         differentiate(d_weights, scores_);
         turns().await();
@@ -208,7 +205,7 @@ __global__ void __launch_bounds__(Sm90Gradient<Config>::kThreads, 1)
   auto& feed = reinterpret_cast<typename Kernel::Shared&>(memory);
 
   if (threadIdx.x == 0) feed.init(Kernel::kConsumerWarps);
-  publish_barriers<Config::kBlocks>();
+  publish_barriers();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {

@@ -59,8 +59,7 @@ MainVariant variant_for(const Problem& problem, Job job) {
       .rank = problem.mask_kind == MaskKind::kNeighborhood ? problem.neighborhood.rank() : 0,
       .fp8 = problem.fp8.has_value(),
       .maxima = job == Job::kForward && problem.maxima_block != 0};
-  variant.paired = variant.can_pair() && (variant.owns_queries() ? problem.query_length
-                                                                 : problem.key_length) >= kFewestPairedTokens;
+  variant.paired = variant.can_pair() && problem.query_length >= kFewestPairedTokens;
   variant.tall = variant.can_be_tall() && problem.mask.blocks.data == nullptr;  // it would straddle blocks
   return variant;
 }

@@ -107,9 +107,9 @@ std::span<const Job> backward_jobs(HeadShape shape, ScoreForm form, bool determi
 }
 
 // A pair visits the union of its blocks' tiles, which only plain masks are known to keep small. Small heads
-// move too few bytes to gain.
+// move too few bytes to gain, and the gradients are not bound by them.
 bool MainVariant::can_pair() const {
-  return job != Job::kBackward && shape.size() > 64 && !shape.is_wide() && is_plain(mask);
+  return job == Job::kForward && shape.size() > 64 && !shape.is_wide() && is_plain(mask);
 }
 
 // Small heads leave the softmax more work than the tensor cores, which a third warpgroup helps to hide. It
@@ -127,7 +127,7 @@ bool MainVariant::can_narrow() const {
 TileShape MainVariant::tile() const {
   if (shape.is_wide()) return {128, 128};
   if (job == Job::kBackward) return {shape.size() <= 64 ? 128 : 64, 128};
-  if (!owns_queries()) return {64, 128 * blocks()};
+  if (!owns_queries()) return {64, 128};
   // As many keys as registers and shared memory allow. Other masks than plain ones need a power of two.
   int keys = 128;
   if (shape.size() == 256) keys = job == Job::kForward && is_plain(mask) ? 80 : 64;
@@ -164,7 +164,6 @@ runtime::KernelSpec MainVariant::spec() const {
                        constant("kHeadSize", head_size), constant("kValueSize", value_size),
                        constant("kBlocks", blocks()), constant("kWidth", std::min(width, other_rows())),
                        constant("kScoreForm", "ScoreForm::", spell(score_form).code),
-
                        constant("kMaxima", maxima ? "true" : "false"), "};\n"),
       .entry = concat("tilesieve::sm90_", kernel_name(*this), "<Config>"),
   };
