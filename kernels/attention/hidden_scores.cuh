@@ -34,12 +34,15 @@ class HiddenByColumn {
     }
   }
 
-  TS_DEVICE void fill(Accumulator<kColumns>& scores, float value) const {
+  // The scores may be one of several equal parts of the tile's.
+  template <int kPartColumns>
+  TS_DEVICE void fill(Accumulator<kPartColumns>& scores, float value, int part = 0) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int column = 0; column < scores.kOwnColumns; ++column) {
-        if (bits_[row][column / 32] & 1U << column % 32) scores(row, column) = value;
+        const int bit = part * scores.kOwnColumns + column;
+        if (bits_[row][bit / 32] & 1U << bit % 32) scores(row, column) = value;
       }
     }
   }

@@ -97,12 +97,13 @@ class HiddenGridKeys<NeighborhoodMask<128, 128, kAxes>, kWidth> {
       unseen |= (~staged.present.of_lane[index] >> lane & 1) << index;
   }
 
-  TS_DEVICE void fill(Accumulator<kWidth>& scores, float value) const {
+  template <int kPartColumns>
+  TS_DEVICE void fill(Accumulator<kPartColumns>& scores, float value, int part = 0) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int column = 0; column < scores.kOwnColumns; ++column) {
-        if ((seen_[row] & 1U << column) == 0) scores(row, column) = value;
+        if ((seen_[row] & 1U << (part * scores.kOwnColumns + column)) == 0) scores(row, column) = value;
       }
     }
   }

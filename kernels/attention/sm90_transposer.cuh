@@ -31,7 +31,7 @@ struct Transposer {
     feed.scheduler.template follow<false>(1, [&](const auto&... /*visit*/) {
       Barrier& filled = ring.acquire(step, "a free stage for transposed values");
       feed.value_ring.wait(step, "values to transpose");
-#pragma unroll
+#pragma unroll 1
       for (int first = 0; first < kKeys; first += kWarps * kWarpSize)
         transpose(feed.values(step), values(step), first + warp * kWarpSize);
       feed.value_ring.release(step++);
@@ -45,22 +45,26 @@ struct Transposer {
   // eight. Half the lanes put the odd channel first, so that each matrix's rows fall in different banks.
   TS_DEVICE static void transpose(auto& source, auto& target, int first_key) {
     constexpr int kRuns = kValueSize / 16;
-    const uint32_t lane = lane_index();
+    const uint32_t lane = unhoisted_lane_index();
     const uint32_t first = lane < 16 ? 0x6420 : 0x7531;
     const uint32_t second = first ^ 0x1111;
     auto* to = &target.chunk(lane % 8 * 2 + (lane % 8 / 4 ^ lane / 8 % 2), (first_key + lane / 16 * 16) / 2);
-    uint32_t words[kRuns][4];
+    constexpr int kBatch = kRuns % 4 == 0 ? 4 : 2;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      auto& [a, b, c, d] = words[run];
-      cute::SM75_U16x8_LDSM_T::copy(source.chunk(first_key + lane, run * kChunkColumns), a, b, c, d);
-    }
+    for (int batch = 0; batch < kRuns; batch += kBatch) {
+      uint32_t words[kBatch][4];
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const auto& [a, b, c, d] = words[run];
-      cute::SM90_U32x4_STSM_N::copy(__byte_perm(a, b, first), __byte_perm(a, b, second),
-                                    __byte_perm(c, d, first), __byte_perm(c, d, second),
-                                    to[run * 16 * kSlabChunks]);
+      for (int run = 0; run < kBatch; ++run) {
+        auto& [a, b, c, d] = words[run];
+        cute::SM75_U16x8_LDSM_T::copy(source.chunk(first_key + lane, (batch + run) * kChunkColumns), a, b, c, d);
+      }
+#pragma unroll
+      for (int run = 0; run < kBatch; ++run) {
+        const auto& [a, b, c, d] = words[run];
+        cute::SM90_U32x4_STSM_N::copy(__byte_perm(a, b, first), __byte_perm(a, b, second),
+                                      __byte_perm(c, d, first), __byte_perm(c, d, second),
+                                      to[(batch + run) * 16 * kSlabChunks]);
+      }
     }
   }
 };

@@ -78,9 +78,9 @@ class Barrier {
   TS_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
 
   // A warp counts as kWarpArrivals.
-  TS_DEVICE void arrive_as_warp() {
+  TS_DEVICE void arrive_as_warp(bool wanted = true) {
     __syncwarp();
-    if (kWarpArrivals > 1 || elected()) arrive();
+    if ((kWarpArrivals > 1 || elected()) & wanted) arrive();
   }
 
   // On this barrier's twin in a block of the cluster.
@@ -127,10 +127,10 @@ class Ring {
 
   TS_DEVICE void wait(uint32_t load, const char* name) { full_[stage(load)].wait(load / kStages, name); }
 
-  TS_DEVICE void release(uint32_t load) {
+  TS_DEVICE void release(uint32_t load, bool wanted = true) {
     Barrier& empty = empty_[stage(load)];
-    empty.arrive_as_warp();
-    if (kBlocks > 1 && elected()) empty.arrive_in(blockIdx.x % 2 ^ 1);
+    empty.arrive_as_warp(wanted);
+    if (kBlocks > 1 && elected() && wanted) empty.arrive_in(blockIdx.x % 2 ^ 1);
   }
 
   // A block may not exit while others have yet to arrive on its barriers.

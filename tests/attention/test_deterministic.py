@@ -68,7 +68,7 @@ def test_a_hundred_runs_where_one_item_takes_all_its_query_heads():
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(4097, 4097), (4400, 300), (130, 4225)])
-def test_paired_blocks(queries, keys):
+def test_long_and_uneven_lengths(queries, keys):
     Data("cuda", queries, keys, heads=6, kv_heads=3).check(causal=True)
 
 
