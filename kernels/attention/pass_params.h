@@ -132,6 +132,18 @@ struct GatherParams {
   int heads;
 };
 
+// A transposed tile of e4m3 values is square: smaller heads are filled up with zeros.
+inline constexpr int kTransposedKeys = 128;
+
+struct TransposeParams {
+  AlignedRows values;
+  AlignedRows transposed;  // a tile's tokens are its channels
+  int keys;
+  int tiles;
+  int heads;
+  int row_chunks;  // groups of 16 channels
+};
+
 struct KeylessParams {
   float* lse;  // contiguous
   Sinks sinks;

@@ -76,12 +76,6 @@ class OnlineSoftmax {
     if (sum_[0] + sum_[1] < 0) __trap();
   }
 
-  // Keeps later weights behind the products started so far, which the assembler would otherwise start last.
-  // The lanes of a row agree on its reference, so the exchange changes nothing.
-  TS_DEVICE void follow_products() {
-    for (float& reference : reference_) reference = __shfl_sync(kAllLanes, reference, 0, 4);
-  }
-
   // `sink` is a base-2 logit, or -infinity.
   TS_DEVICE Row finish(int row, float sink) const {
     const float reference = fmaxf(reference_[row], sink);

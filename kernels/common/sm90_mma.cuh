@@ -130,18 +130,25 @@ TS_DEVICE void pin(Fragment<Element, kColumns>& fragment) {
   for (int i = 0; i < fragment.kBlocks * 4; ++i) cute::warpgroup_fence_operand(fragment.blocks[i / 4][i % 4]);
 }
 
+template <class Tile, Major kMajor>
+TS_DEVICE void pin(SharedOperand<Tile, kMajor>& /*no registers*/) {}
+
+// Must come between the last use of these registers and the products that take them.
+template <class... Registers>
+TS_DEVICE void hand_over(Registers&... registers) {
+  (pin(registers), ...);
+  cute::warpgroup_arrive();
+}
+
 // Starts c = a b, or c += a b, as one group. `a` is a SharedOperand or a Fragment, and the shorter of the two
 // sets the depth.
 template <class Element, int kColumns, class A, class B>
-TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumulate = false) {
+TS_DEVICE void issue_product(Accumulator<kColumns>& c, A&& a, B b, bool accumulate = false) {
   using Atoms = MmaAtoms<Element, kColumns>;
   using Left = cuda::std::remove_cvref_t<A>;
   using cute::SM90::GMMA::ScaleOut;
   constexpr bool kFromShared = requires { Left::kOrder; };
 
-  if constexpr (!kFromShared) pin(a);
-  pin(c);
-  cute::warpgroup_arrive();
   [&]<cuda::std::size_t... kIndex>(cuda::std::index_sequence<kIndex...>) {
 #pragma unroll
     for (int i = 0; i < lesser(Left::kBlocks, B::kBlocks); ++i) {
@@ -157,6 +164,12 @@ TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumula
     }
   }(cuda::std::make_index_sequence<kColumns / 2>{});
   cute::warpgroup_commit_batch();
+}
+
+template <class Element, int kColumns, class A, class B>
+TS_DEVICE void start_product(Accumulator<kColumns>& c, A&& a, B b, bool accumulate = false) {
+  hand_over(a, c);
+  issue_product<Element>(c, a, b, accumulate);
 }
 
 // Waits for all products but the latest kPending. Name the accumulators that this completes.

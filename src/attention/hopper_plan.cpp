@@ -49,6 +49,12 @@ std::int64_t streams_in_l2(const Problem& problem, Job job, int heads_per_stream
   return fitting(std::int64_t{problem.query_length} * heads_per_stream);
 }
 
+}  // namespace
+
+HeadShape head_shape(const Problem& problem) {
+  return attention::head_shape(problem.head_size, problem.value_size).value_or(HeadShape{});
+}
+
 MainVariant variant_for(const Problem& problem, Job job) {
   MainVariant variant = {
       .job = job,
@@ -62,12 +68,6 @@ MainVariant variant_for(const Problem& problem, Job job) {
   variant.paired = variant.can_pair() && problem.query_length >= kFewestPairedTokens;
   variant.tall = variant.can_be_tall() && problem.mask.blocks.data == nullptr;  // it would straddle blocks
   return variant;
-}
-
-}  // namespace
-
-HeadShape head_shape(const Problem& problem) {
-  return attention::head_shape(problem.head_size, problem.value_size).value_or(HeadShape{});
 }
 
 Plan make_plan(const Problem& problem, Job job, Capacity capacity) {

@@ -22,6 +22,9 @@ struct Plan {
 
 // These are for a problem whose sizes have a kernel.
 HeadShape head_shape(const Problem& problem);
+// But for what the plan's boxes decide.
+MainVariant variant_for(const Problem& problem, Job job);
+
 Plan make_plan(const Problem& problem, Job job, Capacity capacity);
 
 }  // namespace tilesieve::attention::hopper

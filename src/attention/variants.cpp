@@ -18,7 +18,8 @@ using runtime::concat;
 using Pass = PassVariant::Pass;
 
 std::string_view pass_name(Pass pass) {
-  constexpr std::array<std::string_view, 5> kPasses = {"delta", "parts", "dsink", "gather", "keyless"};
+  constexpr std::array<std::string_view, 6> kPasses = {"delta",  "parts",   "dsink",
+                                                       "gather", "keyless", "transpose"};
   return kPasses.at(static_cast<std::size_t>(pass));
 }
 
@@ -47,6 +48,7 @@ void list(MainVariant variant, std::set<MainVariant>& variants, std::set<PassVar
   variants.insert(variant);
   variant.paired = variant.can_pair();
   variants.insert(variant);
+  if (variant.takes_transposed_values()) passes.insert({.pass = Pass::kTranspose});
   if (variant.owns_queries()) return;
   const int queries = variant.tile().queries;
   passes.insert({{.pass = Pass::kKeyless},

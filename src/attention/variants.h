@@ -53,6 +53,7 @@ struct MainVariant {
   auto operator<=>(const MainVariant&) const = default;
 
   bool owns_queries() const { return own_side(job) == Side::kQueries; }
+  bool takes_transposed_values() const { return fp8 && paired; }
   bool can_pair() const;
   bool can_be_tall() const;
   bool can_narrow() const;
@@ -67,7 +68,7 @@ struct MainVariant {
 
 // One of the memory-bound kernels around the main ones. What it does not depend on keeps its default.
 struct PassVariant {
-  enum class Pass : std::uint8_t { kDelta, kParts, kDsink, kGather, kKeyless };
+  enum class Pass : std::uint8_t { kDelta, kParts, kDsink, kGather, kKeyless, kTranspose };
 
   Pass pass;
   std::optional<ElementType> element = std::nullopt;

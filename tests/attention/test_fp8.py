@@ -43,6 +43,24 @@ def test_sizes(device, size, value_size):
     check(quantized(Data(device, 270, 300, heads=2, size=size, value_size=value_size)), causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("keys", "size", "value_size", "causal"),
+    [(1, 128, 128, False), (4200, 128, 128, True), (700, 80, 80, True), (1153, 128, 32, False)],
+)
+def test_many_queries(keys, size, value_size, causal):
+    """Their values are transposed beforehand."""
+    data = Data("cuda", 4100, keys, batch=2, heads=4, kv_heads=2, size=size, value_size=value_size)
+    check(quantized(data), causal=causal)
+
+
+def test_logits_that_keep_rising(device):
+    data = Data(device, 130, 2000)
+    data.q = data.q.abs()
+    data.k = data.k + torch.linspace(-3, 3, 2000, device=device)[:, None, None].to(data.k.dtype)
+    check(quantized(data))
+
+
 @pytest.mark.parametrize("run", [1, 256])
 def test_intervals_and_a_sink(backend, run):
     data = Data(backend, 520, 650, batch=2, heads=6, kv_heads=2).with_sink()
@@ -249,7 +267,7 @@ def test_a_graph_reads_the_factors_anew(gpu_backend):
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("size", "value_size"), [(128, 128), (3, 50)])
-def test_under_the_sanitizer(size, value_size):
-    operands = quantized(Data("cuda", 130, 200, heads=2, kv_heads=1, size=size, value_size=value_size))
+@pytest.mark.parametrize(("queries", "size", "value_size"), [(130, 128, 128), (130, 3, 50), (4096, 128, 112)])
+def test_under_the_sanitizer(queries, size, value_size):
+    operands = quantized(Data("cuda", queries, 200, heads=2, kv_heads=1, size=size, value_size=value_size))
     compare(attend(operands, causal=True), operands, causal=True)

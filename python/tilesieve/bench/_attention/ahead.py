@@ -19,7 +19,8 @@ def kernel_patterns(case: Case | DecodeCase) -> list[str]:
     head = f"d{size}" if size == value_size else f"d{size}v{value_size}"
     kind = {"full": "dense", "causal": "causal"}.get(case.mask, "intervals")
     if case.dtype == torch.float8_e4m3fn:
-        kernels, passes = [f"attention_forward.{dtype}.{head}.{kind}" for dtype in ("fp8", "bf16")], []
+        kernels = [f"attention_forward.{dtype}.{head}.{kind}" for dtype in ("fp8", "bf16")]
+        passes = ["attention_transpose"]
     else:
         jobs = ["forward", "d[qkv]*"] if case.deterministic or size > 128 else ["forward"]
         kernels = [f"attention_{job}.bf16.{head}.{kind}" for job in jobs]
@@ -28,7 +29,8 @@ def kernel_patterns(case: Case | DecodeCase) -> list[str]:
             passes.append(f"attention_backward.bf16.{head}.{kind}")
     if kind == "intervals":
         return [*kernels, *passes, "mask_bounds.intervals", "mask_schedule"]
-    return [*kernels, *passes, *(f"{kernel}.paired" for kernel in kernels if 64 < size <= 256)]
+    paired = [f"{kernel}.paired" for kernel in kernels if "forward" in kernel and 64 < size <= 256]
+    return [*kernels, *passes, *paired]
 
 
 def distinct_flex_graphs(cases: Sequence[Case | DecodeCase]) -> list[Case]:
