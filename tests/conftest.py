@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from backends import GPU_BACKENDS, use
+from distributed.ranks import Ranks
 from tilesieve._native import library
 
 pytest.register_assert_rewrite("attention.harness", "neighborhood.harness", "norm.harness")
@@ -30,6 +31,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """For `on_ranks`."""
+    processes = Ranks(tmp_path_factory)
+    yield processes
+    processes.stop()
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Work over a process group, in terms that serve any framework."""
