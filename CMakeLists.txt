@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(tilesieve LANGUAGES CXX)
+project(tilesieve VERSION 0.1 LANGUAGES CXX)
 
 option(TILESIEVE_TESTS "Build the C++ tests, if GoogleTest is installed" OFF)
 
@@ -35,10 +35,13 @@ set_source_files_properties(${norm_kernel_sources} PROPERTIES COMPILE_OPTIONS -f
 add_library(tilesieve MODULE ${ffi_sources})
 target_include_directories(tilesieve SYSTEM PRIVATE "${TVM_FFI_DIR}/include")
 target_link_libraries(tilesieve PRIVATE tilesieve_core "${TVM_FFI_DIR}/lib/libtvm_ffi.so")
-target_link_options(tilesieve PRIVATE LINKER:--no-undefined)
+target_link_options(tilesieve PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,libtilesieve_core.a)
 set_target_properties(tilesieve PROPERTIES SKIP_BUILD_RPATH ON)
 
 include(cmake/Bundle.cmake)
+if(NOT SKBUILD)
+  include(cmake/Package.cmake)
+endif()
 if(TILESIEVE_TESTS)
   include(cmake/Tests.cmake)
 endif()

@@ -5,10 +5,12 @@
 #   make test         the C++ tests, then the Python tests
 #   make build        build incrementally; then run, say, .venv/bin/python -m pytest tests/masks
 #                     Python files and kernels are read live, so only host C++ needs a rebuild
-#   make test-cpp     the C++ tests alone; GTEST_FILTER='Mask*' picks some
+#   make test-cpp     the C++ tests alone, then examples/cpp against an installation; GTEST_FILTER='Mask*' picks tests
 #   make lint         ruff, mypy, clang-format and clang-tidy
 #   make gpu-check    GPU tests and compute-sanitizer, then the benchmark
 #                     [FAMILY=attention] [BENCH_FLAGS=...] [LOGS=build/logs]
+#   make gpu-check-cpp  examples/cpp against an installation, on the CPU and the GPU
+#   make install      install the C++ library, with no Python in it [PREFIX=/usr/local]
 #   make wheel        build the wheel into dist/
 #   make wheelhouse   fill wheelhouse/, with which these targets work on a GPU machine that has no network
 #                     [FOR_PYTHON=3.12] [GPU_ARCH=sm_90a] [KERNELS='bf16.d128 mask']
@@ -18,9 +20,10 @@ PYTHON ?= python3
 LOGS ?= build/logs
 FOR_PYTHON ?= 3.12
 GPU_ARCH ?= sm_90a
-export FAMILY BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS
+PREFIX ?= /usr/local
+export FAMILY BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS PREFIX
 
-TASKS = build demo test test-cpp lint gpu-check wheel wheelhouse setup
+TASKS = build demo test test-cpp lint gpu-check gpu-check-cpp install wheel wheelhouse setup
 
 .PHONY: $(TASKS)
 .NOTPARALLEL:

@@ -1,3 +1,7 @@
+# Never built here, but clang-tidy needs its flags.
+add_executable(example EXCLUDE_FROM_ALL examples/cpp/main.cpp)
+target_link_libraries(example PRIVATE tilesieve::tilesieve)
+
 # The target `check` builds and runs the C++ tests.
 find_package(GTest)
 if(NOT GTest_FOUND)

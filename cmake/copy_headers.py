@@ -1,4 +1,4 @@
-"""Copy the CUTLASS and CCCL headers that the kernels reach, with their licences, for the wheel.
+"""Copy the CUTLASS and CCCL headers that the kernels reach, with their licences, for installing.
 
 Usage: copy_headers.py KERNELS CUTLASS CCCL DESTINATION
 """
@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from importlib.metadata import distribution
+from importlib.metadata import distributions
 from pathlib import Path
 
 # Every branch of every conditional counts: which are taken depends on the user's NVRTC and GPU.
@@ -32,8 +32,9 @@ def reachable(sources: list[Path], roots: list[Path]) -> set[Path]:
     return found
 
 
-def copy_licence(package: str, destination: Path) -> None:
-    (licence,) = (file for file in distribution(package).files or () if file.parent.name == "licenses")
+def copy_licence(package: str, headers: Path, destination: Path) -> None:
+    installed = next(iter(distributions(name=package, path=[str(folder) for folder in headers.parents])))
+    (licence,) = (file for file in installed.files or () if file.parent.name == "licenses")
     shutil.copyfile(licence.locate(), destination / f"LICENSE.{package}")
 
 
@@ -46,8 +47,8 @@ def main(kernels: Path, cutlass: Path, cccl: Path, destination: Path) -> None:
                 copy = folder / header.relative_to(root)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(header, copy)
-    copy_licence("nvidia-cutlass", destination)
-    copy_licence("nvidia-cuda-cccl", destination)
+    copy_licence("nvidia-cutlass", cutlass, destination)
+    copy_licence("nvidia-cuda-cccl", cccl, destination)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools import environment, gpu_check, lint, native, wheelhouse
+from tools import cpp_package, environment, gpu_check, lint, native, wheelhouse
 from tools.environment import CPUS, PYTHON, ROOT, run
 
 
@@ -41,6 +41,12 @@ def demo() -> None:
 
 def test_cpp() -> None:
     native.compile_target("check")
+    cpp_package.check(gpu=False)
+
+
+def check_cpp_on_gpu() -> None:
+    gpu_check.require_gpu()
+    cpp_package.check(gpu=True)
 
 
 def test() -> None:
@@ -67,6 +73,8 @@ TASKS = {
     "build": build,
     "demo": demo,
     "gpu-check": check_gpu,
+    "gpu-check-cpp": check_cpp_on_gpu,
+    "install": lambda: cpp_package.install(Path(os.environ["PREFIX"]).expanduser().resolve()),
     "lint": lint.check,
     "setup": setup,
     "test": test,

@@ -23,14 +23,14 @@ def _passes(name: str, command: list[str]) -> bool:
 def check() -> None:
     environment.install("demo", "optional", "lint")
     native.configure()
-    cpp_files = _files(("include", "kernels", "src", "tests"), (".h", ".cuh", ".cpp"))
+    cpp_files = _files(("examples", "include", "kernels", "src", "tests"), (".h", ".cuh", ".cpp"))
     commands = {
         "ruff check": ["ruff", "check"],
         "ruff format": ["ruff", "format", "--check"],
         "clang-format": ["clang-format", "--dry-run", "--Werror", *cpp_files],
         "mypy": [str(PYTHON), "-m", "mypy"],
     }
-    for source in _files(("src", "tests"), (".cpp",)):
+    for source in _files(("examples", "src", "tests"), (".cpp",)):
         commands[f"clang-tidy {source}"] = ["clang-tidy", "--quiet", "-p", str(native.TREE), source]
     with ThreadPoolExecutor(CPUS) as pool:
         failures = list(pool.map(_passes, commands, commands.values())).count(False)

@@ -6,7 +6,7 @@
 #include "tilesieve/core.h"
 #include "tilesieve/mask.h"
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // What float8_e4m3fn inputs are multiplied by: float32, broadcast to [batch, that input's heads]; 1 if
 // absent.

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <stdexcept>
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // An argument breaks an operator's contract. Thrown before anything is launched or written.
 struct InvalidArgument : std::invalid_argument {

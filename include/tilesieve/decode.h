@@ -5,7 +5,7 @@
 
 #include "tilesieve/attention.h"
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // Fields with no comment are as in AttentionInputs. A sequence's last query is level with its last used key.
 // Values on a GPU are read by the host only under TILESIEVE_DEBUG; wrong ones cause no access out of bounds.

@@ -7,7 +7,7 @@
 
 #include "tilesieve/core.h"
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // A mask in the form that the kernels read. The layout of `storage` is private to one build of the library.
 struct Mask {

@@ -8,7 +8,7 @@
 
 #include "tilesieve/core.h"
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // One matrix for each expert, as checkpoints store it. Contiguous, one byte an element; columns % 32 == 0.
 struct SparseWeights {

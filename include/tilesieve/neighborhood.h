@@ -10,7 +10,7 @@
 
 #include "tilesieve/attention.h"
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // At a border the window slides inwards, and keeps its size.
 struct GridAxis {

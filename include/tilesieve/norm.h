@@ -12,7 +12,7 @@
 
 #include "tilesieve/core.h"
 
-namespace tilesieve {
+namespace [[gnu::visibility("default")]] tilesieve {
 
 // out = weight * x / sqrt(mean(x^2) + eps)
 struct RmsNorm {

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,10 @@ def library() -> Any:
 
 
 @functools.cache
-def toolchain() -> tuple[str, ...]:
-    """NVRTC, the kernels, the versions of the libraries that they include, then those libraries' folders."""
+def toolchain() -> tuple[str, str, str]:
+    """NVRTC, the folder of CUDA's headers, and the folder of our sources."""
     nvrtc = os.environ.get("TILESIEVE_NVRTC") or _find_nvrtc()
-    cuda_headers = Path(os.environ.get("TILESIEVE_CUDA_INCLUDE") or _find_cuda_headers())
-    third_party = BUNDLE / "third_party"
-    versions = (third_party / "versions").read_text() + _cuda_version(cuda_headers)
-    folders = (third_party, third_party / "cccl", cuda_headers)
-    return (nvrtc, str((BUNDLE / "kernels").resolve()), versions, *map(str, folders))
+    return nvrtc, os.environ.get("TILESIEVE_CUDA_INCLUDE") or _find_cuda_headers(), str(BUNDLE)
 
 
 def _find_nvrtc() -> str:
@@ -57,13 +52,3 @@ def _find_cuda_headers() -> str:
             "PyTorch, or `pip install nvidia-cuda-runtime`, or set TILESIEVE_CUDA_INCLUDE to their folder."
         )
     return str(folder)
-
-
-def _cuda_version(folder: Path) -> str:
-    header = folder / "cuda_runtime_api.h"
-    match = header.is_file() and re.search(rb"#define CUDART_VERSION\s+(\d+)", header.read_bytes())
-    if not match:
-        raise RuntimeError(
-            f"{folder} lacks CUDA's {header.name}; set TILESIEVE_CUDA_INCLUDE to the folder of CUDA's headers"
-        )
-    return match[1].decode()

@@ -15,6 +15,7 @@
 #include "runtime/compiler.h"
 #include "runtime/parallel.h"
 #include "runtime/settings.h"
+#include "runtime/toolchain_search.h"
 
 namespace tilesieve::ffi {
 namespace {
@@ -49,16 +50,12 @@ Array<Any> compile_kernel(const std::string& name, const std::string& source, co
           cache_error ? Any(*cache_error) : Any()};
 }
 
-// `locate` returns (NVRTC, kernels, library versions, library header folders...).
+// `locate` returns the members of ToolchainPaths.
 void set_toolchain_locator(const tvm::ffi::Function& locate) {
   runtime::set_toolchain_locator([locate] {
     const auto found = locate().cast<Array<String>>();
-    runtime::Toolchain tools{
-        .nvrtc = found[0].c_str(), .kernels = found[1].c_str(), .library_versions = found[2].c_str()};
-    for (std::int64_t index = 3; index < std::ssize(found); ++index) {
-      tools.library_headers.emplace_back(found[index].c_str());
-    }
-    return tools;
+    return runtime::toolchain_at(
+        {.nvrtc = found[0].c_str(), .cuda_headers = found[1].c_str(), .sources = found[2].c_str()});
   });
 }
 

@@ -3,18 +3,15 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
-#include <string_view>
 #include <utility>
 
 #include "runtime/check.h"
+#include "runtime/parallel.h"
+#include "runtime/toolchain_search.h"
+#include "tilesieve/settings.h"
 
 namespace tilesieve::runtime {
 namespace {
-
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 bool switch_is_on(const char* name) {
   const std::string_view value = variable(name);
@@ -35,6 +32,7 @@ std::atomic<bool>& warp_level_switch() {
 struct Locator {
   std::mutex mutex;
   std::function<Toolchain()> locate;
+  ToolchainPaths paths;  // serve where there is no such function
 };
 
 // Never destroyed: the function may belong to an interpreter that has shut down by then.
@@ -45,6 +43,11 @@ Locator& locator() {
 
 }  // namespace
 
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
 void set_toolchain_locator(std::function<Toolchain()> locate) {
   const std::scoped_lock lock(locator().mutex);
   locator().locate.swap(locate);
@@ -54,8 +57,7 @@ Toolchain toolchain() {
   std::unique_lock lock(locator().mutex);
   const auto locate = locator().locate;
   lock.unlock();  // `locate` may wait for an interpreter's lock, whose holder may be waiting for ours
-  require<std::runtime_error>(locate != nullptr, "call set_toolchain_locator() before using a GPU");
-  return locate();
+  return locate ? locate() : toolchain_at(toolchain_paths());
 }
 
 std::filesystem::path cache_folder() {
@@ -79,3 +81,21 @@ bool warp_level_forced() { return warp_level_switch().load(std::memory_order_rel
 void set_warp_level_forced(bool forced) { warp_level_switch() = forced; }
 
 }  // namespace tilesieve::runtime
+
+namespace tilesieve {
+
+void set_toolchain_paths(const ToolchainPaths& paths) {
+  const std::scoped_lock lock(runtime::locator().mutex);
+  runtime::locator().paths = paths;
+}
+
+ToolchainPaths toolchain_paths() {
+  const std::scoped_lock lock(runtime::locator().mutex);
+  return runtime::with_defaults(runtime::locator().paths);
+}
+
+void set_cpu_threads(int count) { runtime::set_worker_count(count); }
+
+int cpu_threads() { return runtime::worker_count(); }
+
+}  // namespace tilesieve

@@ -4,9 +4,13 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace tilesieve::runtime {
+
+// An environment variable; empty if it is not set.
+std::string_view variable(const char* name);
 
 // Where the compiler and the sources are.
 struct Toolchain {
@@ -18,7 +22,7 @@ struct Toolchain {
 };
 
 // `locate` runs when a kernel is first needed, so that CPU users never look for NVRTC.
-// It may throw, and may run on several threads at once.
+// It may throw, and may run on several threads at once. Without one, toolchain_paths() decides.
 void set_toolchain_locator(std::function<Toolchain()> locate);
 Toolchain toolchain();
 

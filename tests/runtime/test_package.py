@@ -45,6 +45,16 @@ def test_public_names_resolve_and_others_do_not():
     assert not hasattr(tilesieve, "atention")
 
 
+@pytest.mark.parametrize("header", sorted((ROOT / "include").rglob("*.h")), ids=lambda path: path.name)
+def test_a_public_header_serves_users_of_the_installed_library(header):
+    text = header.read_text()
+    assert all(name.startswith("tilesieve/") for name in re.findall(r'#include "(.*)"', text))
+    # The shared library hides whatever is declared without this.
+    assert set(re.findall(r"^namespace (.*)tilesieve", text, re.MULTILINE)) == {
+        '[[gnu::visibility("default")]] '
+    }
+
+
 def test_cpu_threads_follow_pytorch():
     before = torch.get_num_threads()
     try:
