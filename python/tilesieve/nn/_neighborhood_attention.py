@@ -1,12 +1,20 @@
 """A self-attention layer over a grid of tokens."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tilesieve.torch._grid import Bools, Ints, windows_of
-from tilesieve.torch._neighborhood import neighborhood_attention
+from tilesieve.torch._neighborhood import neighborhood_attention, share_fault
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from typing_extensions import Self
 
 
 class NeighborhoodAttention(torch.nn.Module):
@@ -20,7 +28,11 @@ class NeighborhoodAttention(torch.nn.Module):
         axes: How many the grid has. It may be left out if `window` has a value for each.
         qkv_bias: Whether `qkv` has a bias.
         position_bias: Whether to learn a relative position bias, as the parameter of that name.
+        group: A process group whose ranks hold the same parameters, and each a slab of the first grid axis.
+            A parameter's gradient is then this rank's share.
     """
+
+    group: ProcessGroup | None = None
 
     def __init__(
         self,
@@ -35,6 +47,7 @@ class NeighborhoodAttention(torch.nn.Module):
         scale: float | None = None,
         qkv_bias: bool = True,
         position_bias: bool = False,
+        group: ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -47,7 +60,7 @@ class NeighborhoodAttention(torch.nn.Module):
             raise ValueError(f"the grid has {axes} axes, but must have 1 to 3")
         if heads < 1 or hidden_size % heads != 0:
             raise ValueError(f"heads is {heads}, but must divide hidden_size, {hidden_size}")
-        self.hidden_size, self.heads, self.scale = hidden_size, heads, scale
+        self.hidden_size, self.heads, self.scale, self.group = hidden_size, heads, scale, group
         self.window, self.stride, self.dilation, self.causal = windows_of(
             axes, window, stride, dilation, causal
         )
@@ -69,12 +82,11 @@ class NeighborhoodAttention(torch.nn.Module):
 
     def forward(self, x: Tensor, key_mask: Tensor | None = None) -> Tensor:
         """`key_mask` is bool [batch, *grid], false for tokens that no query sees."""
-        if x.ndim != len(self.window) + 2 or x.shape[-1] != self.hidden_size:
-            raise ValueError(
-                f"x has shape {list(x.shape)}, but must be [batch, *grid, {self.hidden_size}] "
-                f"with {len(self.window)} grid axes"
-            )
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+        try:
+            q, k, v = self._project(x)
+        except Exception as fault:
+            share_fault(self.group, x, fault)
+            raise
         out = neighborhood_attention(
             q,
             k,
@@ -86,9 +98,25 @@ class NeighborhoodAttention(torch.nn.Module):
             scale=self.scale,
             bias=self.position_bias,
             key_mask=key_mask,
+            group=self.group,
         )
         projected: Tensor = self.proj(out.flatten(-2))
         return projected
+
+    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
+        if x.ndim != len(self.window) + 2 or x.shape[-1] != self.hidden_size:
+            raise ValueError(
+                f"x has shape {list(x.shape)}, but must be [batch, *grid, {self.hidden_size}] "
+                f"with {len(self.window)} grid axes"
+            )
+        return torch.unbind(self.qkv(x).unflatten(-1, (3, self.heads, -1)), -3)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy, such as a moving average, shares the group, which cannot be copied."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        memo[id(self.group)] = self.group
+        vars(twin).update(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
+        return twin
 
     def extra_repr(self) -> str:
         return (

@@ -1,40 +1,27 @@
-"""Neighborhood attention as a PyTorch operator. The C++ library checks the flattened arguments."""
+"""`neighborhood_attention`: from a user's arguments to the operator's."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
-import torch
 from torch import Tensor
 
-from tilesieve.torch._grid import (
-    WINDOWS_SCHEMA,
-    Bools,
-    Ints,
-    flat,
-    grid_of,
-    native_axes,
-    require_grid,
-    windows_of,
-)
-from tilesieve.torch._library import library_for
+from tilesieve.torch._grid import Bools, Ints, grid_of, require_grid, windows_of
+from tilesieve.torch._neighborhood_operator import attend
 from tilesieve.torch._operands import (
-    DESCALE_SCHEMA,
     Descale,
     autocast,
     autocast_dtype,
     descale_tensors,
-    output_dtype,
     require_tensor,
     wide_dtype,
 )
-from tilesieve.torch._operator import Pass
-from tilesieve.torch._passes import register, run_backward
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
     from typing_extensions import Unpack
 
-_Gradients = tuple[Any, ...]  # of q, k and v; then of the bias, extra_k and extra_v, or None
+_OPTIONAL_TENSORS = "bias", "key_mask", "extra_k", "extra_v", "extra_mask"
 
 
 class _Options(TypedDict, total=False):
@@ -48,6 +35,7 @@ class _Options(TypedDict, total=False):
     extra_v: Tensor | None
     extra_mask: Tensor | None
     descale: Descale | None
+    group: ProcessGroup | None
 
 
 @overload
@@ -85,6 +73,7 @@ def neighborhood_attention(
     extra_mask: Tensor | None = None,
     descale: Descale | None = None,
     return_lse: bool = False,
+    group: ProcessGroup | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each token of a grid to a window around it. At a border the window slides inwards.
 
@@ -108,23 +97,24 @@ def neighborhood_attention(
         descale: For float8_e4m3fn, as in `attention`. The factors of k and v serve the extra ones too.
         return_lse: Also return the logarithm of each softmax's denominator, as [batch, heads, *grid] in
             float32 (float64 for float64 inputs). It is differentiable.
+        group: A process group whose ranks call together, each with the next slab of the first grid axis in
+            q, k, v and `key_mask`, and each getting that slab of the results. The other arguments are the
+            same on every rank, and their gradients are this rank's share: sum them over the group.
     """
-    grid = grid_of("q", q)
-    require_grid("k", k, grid)
-    require_grid("v", v, grid)
-    windows = windows_of(len(grid), window, stride, dilation, causal)
-    optional = {
-        "bias": bias,
-        "key_mask": key_mask,
-        "extra_k": extra_k,
-        "extra_v": extra_v,
-        "extra_mask": extra_mask,
-    }
-    for name, x in optional.items():
-        if x is not None:
-            require_tensor(name, x)
-    if key_mask is not None and key_mask.shape != q.shape[:-2]:
-        raise ValueError(f"key_mask has shape {list(key_mask.shape)}, but must be {list(q.shape[:-2])}")
+    try:
+        grid = grid_of("q", q)
+        require_grid("k", k, grid)
+        require_grid("v", v, grid)
+        windows = windows_of(len(grid), window, stride, dilation, causal)
+        for index, x in enumerate((bias, key_mask, extra_k, extra_v, extra_mask)):
+            if x is not None:
+                require_tensor(_OPTIONAL_TENSORS[index], x)
+        if key_mask is not None and key_mask.shape != q.shape[:-2]:
+            raise ValueError(f"key_mask has shape {list(key_mask.shape)}, but must be {list(q.shape[:-2])}")
+        factors = descale_tensors(descale, q)
+    except Exception as fault:
+        share_fault(group, q, fault)
+        raise
 
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = (autocast(x, dtype) for x in (q, k, v))
@@ -132,74 +122,19 @@ def neighborhood_attention(
     if bias is not None and bias.is_floating_point():
         bias = bias.to(wide_dtype(q))
 
-    factors = descale_tensors(descale, q)
-    out, lse = _call(q, k, v, bias, extra_k, extra_v, key_mask, extra_mask, *factors, *windows, scale)
-    return (out, lse) if return_lse else out
+    inputs = q, k, v, bias, extra_k, extra_v, key_mask, extra_mask, *factors, *windows, scale
+    if group is None:
+        out, lse = attend(*inputs)
+        return (out, lse) if return_lse else out
+    from tilesieve.torch._neighborhood_group import attend_over  # slow, because it imports the compiler
+
+    results: Tensor | tuple[Tensor, Tensor] = attend_over(group, inputs, descale, return_lse)
+    return results
 
 
-def _native_inputs(*inputs: Any) -> tuple[Any, ...]:
-    q, k, v, bias, extra_k, extra_v, key_mask, extra_mask = inputs[:8]
-    factors, windows, scale = inputs[8:11], inputs[11:-1], inputs[-1]
-    bias = None if bias is None else bias.contiguous()
-    key_mask = None if key_mask is None else key_mask.flatten(1)
-    axes = native_axes(q, *windows)
-    return flat(q), flat(k), flat(v), bias, extra_k, extra_v, key_mask, extra_mask, *factors, axes, scale
+def share_fault(group: ProcessGroup | None, x: object, fault: Exception) -> None:
+    """Makes the other ranks' calls raise too, where they would wait for this one's."""
+    if group is not None:
+        from tilesieve.torch._neighborhood_group import refuse
 
-
-def _empty_results(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    batch, *grid, heads, _size = q.shape
-    out = q.new_empty(batch, *grid, heads, v.shape[-1], dtype=output_dtype(q))
-    return out, q.new_empty(batch, heads, *grid, dtype=wide_dtype(q))
-
-
-def _empty_gradients(
-    _out: Tensor, _lse: Tensor, _d_out: Tensor, _d_lse: Tensor | None, bias_gradient: bool, *inputs: Any
-) -> _Gradients:
-    q, k, v, bias, extra_k, extra_v = inputs[:6]
-    wanted = q, k, v, bias if bias_gradient else None, extra_k, extra_v
-    return tuple(None if x is None else x.new_empty(x.shape) for x in wanted)
-
-
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-    q = inputs[0]
-    native, arguments = library_for(q), _native_inputs(*inputs)
-    workspace = q.new_empty(native.neighborhood_forward_workspace(*arguments), dtype=torch.uint8)
-    out, lse = _empty_results(*inputs)
-    native.neighborhood_forward(*arguments, flat(out), lse.flatten(2), workspace)
-    return out, lse
-
-
-def _backward(
-    out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, bias_gradient: bool, *inputs: Any
-) -> _Gradients:
-    native = library_for(out)
-    gradients = _empty_gradients(out, lse, d_out, d_lse, bias_gradient, *inputs)
-    run_backward(
-        native.neighborhood_backward_workspace,
-        native.neighborhood_backward,
-        *_native_inputs(*inputs),
-        flat(out),
-        lse.flatten(2),
-        flat(d_out),
-        None if d_lse is None else d_lse.flatten(2),
-        *map(flat, gradients[:3]),
-        *gradients[3:],
-    )
-    return gradients
-
-
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? extra_k, Tensor? extra_v, Tensor? key_mask, "
-    f"Tensor? extra_mask, {DESCALE_SCHEMA}, {WINDOWS_SCHEMA}, float? scale"
-)
-_call = register(
-    "neighborhood_attention",
-    Pass(f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _empty_results),
-    Pass(
-        f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool bias_gradient, {_INPUTS})"
-        " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
-        _backward,
-        _empty_gradients,
-    ),
-    tensor_inputs=11,
-)
+        refuse(group, x, fault)
