@@ -18,6 +18,7 @@ _FAMILIES = {
     "moe": ("moe",),
     "neighborhood": ("neighborhood", "compat/natten", "integrations/diffusers", "bench/neighborhood"),
     "norm": ("norm", "compat/activation", "bench/norm"),
+    "parallel": ("distributed",),
 }
 _LINES_SHOWN = 40
 

@@ -30,6 +30,9 @@ struct AttentionInputs {
   DescaleFactors descale;
   std::optional<std::int64_t>
       block_maxima;  // asks for that output, in blocks of so many keys: 16, 32, 64, ...
+  // Left to other streams. The Hopper kernels otherwise hold every one to their end, so that a transfer that
+  // runs as a kernel cannot start.
+  int spare_multiprocessors = 0;
 };
 
 // Contiguous when written; any strides when read by the backward pass.

@@ -95,7 +95,18 @@ struct KeyPadding {
   std::optional<std::int64_t> query_length;
 };
 
-using Description = std::variant<Intervals, Documents, SlidingWindow, PrefixLm, SharedPrompt, KeyPadding>;
+// The part of another mask that some of its queries have with some of its keys, both chosen in blocks of 128.
+// The source's `blocks` are left for the caller to select.
+struct Selection {
+  Mask source;
+  Tensor queries;  // [ceil(query_length / 128)]: the first of each block, in rising order
+  Tensor keys;     // [ceil(key_length / 128), 2]: where each block begins and ends; a short one is padded
+  std::int64_t query_length;
+  std::int64_t key_length;
+};
+
+using Description =
+    std::variant<Intervals, Documents, SlidingWindow, PrefixLm, SharedPrompt, KeyPadding, Selection>;
 
 // What a description needs in order to be prepared.
 struct Requirements {
@@ -116,6 +127,11 @@ Mask prepare(const Description& description, const Tensor& storage, Workspace wo
 // Writes whether each pair is visible into a contiguous bool [batch, mask heads, queries, keys]. Beside
 // blocks, its heads are the least common multiple of the two counts.
 void expand(const Mask& mask, const Tensor& visible, Stream stream);
+
+// The work of a mask in tiles of 128 by 128. For each tile of queries and then each tile of keys, writes how
+// many tiles it meets that are not skipped, summed over the batch entries and heads that `expand` writes.
+// `counts` is contiguous int64.
+void count_tiles(const Mask& mask, const Tensor& counts, Stream stream);
 
 }  // namespace masks
 }  // namespace tilesieve

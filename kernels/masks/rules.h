@@ -2,7 +2,7 @@
 #pragma once
 
 #include "masks/documents.h"
-#include "masks/interval_plane.h"
+#include "masks/plane_writer.h"
 
 namespace tilesieve::masks {
 
@@ -117,6 +117,38 @@ struct SharedPromptRule {
     if (part < 0) return KeyBounds::hiding_all();
     const bool is_prompt = part % parts_per_group == 0;
     return key.seen_by({key.token, table.offset(key.batch, part + (is_prompt ? parts_per_group : 1))});
+  }
+};
+
+// Some blocks of another mask's queries and keys.
+struct SelectionRule {
+  Planes source;
+  IntegerView queries;  // [blocks]: the first of each, in rising order
+  IntegerView keys;     // [blocks, 2]: where each begins and ends
+
+  TS_PORTABLE KeyBounds operator()(KeySite key) const {
+    const auto edge = [&](int side) {
+      return at_most(keys.at(key.token / kMaskBlock, side), source.key_length);
+    };
+    const int token = edge(0) + key.token % kMaskBlock;
+    if (token >= edge(1)) return KeyBounds::hiding_all();
+    const auto [upper, lower] = source.bounds(key.batch * source.heads + key.head)[token];
+    const auto below = [&](int row) { return queries_below(row, ceil_div(key.query_length, kMaskBlock)); };
+    return key.hidden_from({below(upper.begin), below(upper.end)}, {below(lower.begin), below(lower.end)});
+  }
+
+  TS_PORTABLE int queries_below(int row, int blocks) const {
+    int started = 0;
+    while (started < blocks) {
+      const int middle = (started + blocks) / 2;
+      if (queries.at(middle) < row) {
+        started = middle + 1;
+      } else {
+        blocks = middle;
+      }
+    }
+    if (started == 0) return 0;
+    return (started - 1) * kMaskBlock + lesser(row - at_most(queries.at(started - 1), row), kMaskBlock);
   }
 };
 

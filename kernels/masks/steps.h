@@ -5,6 +5,7 @@
 //   Schedule                   the query tiles' lists of key tiles, and the hand-out orders
 #pragma once
 
+#include "masks/intervals.h"
 #include "masks/plane_writer.h"
 #include "masks/rules.h"
 
@@ -76,6 +77,33 @@ struct Schedule {
   // One block orders the key tiles.
   TS_PORTABLE int blocks_per_plane() const { return blocks_of(0) + blocks_of(1) + 1; }
   TS_PORTABLE int blocks() const { return planes.count * blocks_per_plane(); }
+};
+
+// For each query tile and then each key tile, how many of the other side's it meets, over all distinct masks.
+struct CountTiles {
+  static constexpr int kThreads = 32;
+
+  MaskParams mask;
+  int batch;
+  int heads;
+  int64_t* counts;
+
+  TS_PORTABLE int query_tiles() const { return ceil_div(mask.query_length, kMaskBlock); }
+  TS_PORTABLE int blocks() const { return query_tiles() + ceil_div(mask.key_length, kMaskBlock); }
+
+  // Looks at every `step`th candidate.
+  TS_PORTABLE int64_t count(int index, int first, int step) const {
+    const bool is_query = index < query_tiles();
+    const int tile = is_query ? index : index - query_tiles();
+    int64_t count = 0;
+    for (int plane = 0; plane < batch * heads; ++plane) {
+      const IntervalMask<kMaskBlock, kMaskBlock> one(mask, plane / heads, plane % heads);
+      const TileRuns others = is_query ? one.key_tiles(tile) : one.query_tiles(tile);
+      for (int i = first; i < others.size(); i += step)
+        count += (is_query ? one.cover(tile, others[i]) : one.cover(others[i], tile)) != Cover::kHidden;
+    }
+    return count;
+  }
 };
 
 // Writes out every pair of a prepared mask.

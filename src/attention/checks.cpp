@@ -65,13 +65,7 @@ MaskParams checked_mask(const Mask& mask, const Problem& problem) {
           problem.batch);
   require(heads > 0 && problem.heads % heads == 0, "mask has ", heads, " heads, which must divide q's ",
           problem.heads);
-  return {.query_length = problem.query_length,
-          .key_length = problem.key_length,
-          .planes = data<const int>(storage),
-          .batch_stride = batch == 1 ? 0 : heads * words,
-          .plane_stride = words,
-          .heads_per_plane = static_cast<int>(problem.heads / heads),
-          .blocks = masks::checked_blocks(mask, problem.batch, problem.heads)};
+  return masks::checked_params(mask, problem.batch, problem.heads);
 }
 
 void set_mask(Problem& problem, const AttentionInputs& inputs) {
@@ -138,6 +132,9 @@ Problem checked_problem(const AttentionInputs& inputs) {
     problem.sink = checked_like_sink({"sink", *inputs.sink}, problem, Access::kRead);
     problem.sink_stride = stride(*inputs.sink, 0);
   }
+  require(inputs.spare_multiprocessors >= 0, "spare_multiprocessors is ", inputs.spare_multiprocessors,
+          ", but must not be negative");
+  problem.spare_multiprocessors = inputs.spare_multiprocessors;
   set_score_options(problem, inputs);
   set_mask(problem, inputs);
   return problem;

@@ -81,7 +81,8 @@ class Call {
   template <class Params>
   void launch(const MainVariant& variant, int tickets, const Params& params) const {
     const int cluster = variant.blocks();
-    const auto blocks = static_cast<unsigned>(std::min(tickets, device.sm_count / cluster) * cluster);
+    const int resident = std::max((device.sm_count - problem.spare_multiprocessors) / cluster, 1);
+    const auto blocks = static_cast<unsigned>(std::min(tickets, resident) * cluster);
     runtime::kernel_for(variant, device)
         .launch({.grid = {blocks},
                  .threads = variant.threads(),

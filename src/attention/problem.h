@@ -60,6 +60,7 @@ struct Problem {
   // the output's type.
   std::optional<Descales> fp8 = std::nullopt;
   int maxima_block = 0;  // keys in each block of Results::maxima; 0 if those are not wanted
+  int spare_multiprocessors = 0;
 };
 
 struct Results {

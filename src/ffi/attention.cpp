@@ -54,11 +54,26 @@ void backward(const AttentionInputs& inputs, TensorView out, TensorView lse, Ten
                      workspace_beside(inputs.q, workspace), current_stream(inputs.q.device));
 }
 
+// Takes the spare multiprocessors before Function's own arguments.
+template <auto Function>
+struct Sparing;
+
+template <class... Rest, void (*Function)(const AttentionInputs&, Rest...)>
+struct Sparing<Function> {
+  static void call(const AttentionInputs& given, int spare_multiprocessors, Rest... rest) {
+    AttentionInputs inputs = given;
+    inputs.spare_multiprocessors = spare_multiprocessors;
+    Function(inputs, rest...);
+  }
+};
+
 }  // namespace
 
 TILESIEVE_EXPORT(attention_forward_workspace, WithInputs<attention_forward_workspace>::call)
 TILESIEVE_EXPORT(attention_forward, WithInputs<forward>::call)
 TILESIEVE_EXPORT(attention_backward_workspace, WithInputs<backward_workspace>::call)
 TILESIEVE_EXPORT(attention_backward, WithInputs<backward>::call)
+TILESIEVE_EXPORT(attention_forward_sparing, WithInputs<Sparing<forward>::call>::call)
+TILESIEVE_EXPORT(attention_backward_sparing, WithInputs<Sparing<backward>::call>::call)
 
 }  // namespace tilesieve::ffi

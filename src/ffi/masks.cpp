@@ -46,6 +46,13 @@ masks::Description key_padding(MaybeTensor keep, MaybeTensor lengths, int64_t to
                            query_length};
 }
 
+masks::Description selection(const TensorView& source, int64_t source_queries, int64_t source_keys,
+                             const TensorView& queries, const TensorView& keys, int64_t query_length,
+                             int64_t key_length) {
+  return masks::Selection{
+      {view(source), source_queries, source_keys}, view(queries), view(keys), query_length, key_length};
+}
+
 // The two exports of a builder, which both take the arguments of its description.
 template <auto Describe>
 struct Builder;
@@ -72,6 +79,12 @@ void expand(const TensorView& storage, MaybeTensor blocks, int64_t query_length,
                 current_stream(storage.device()));
 }
 
+void count_tiles(const TensorView& storage, MaybeTensor blocks, int64_t query_length, int64_t key_length,
+                 const TensorView& counts) {
+  masks::count_tiles({view(storage), query_length, key_length, view(blocks)}, view(counts),
+                     current_stream(storage.device()));
+}
+
 }  // namespace
 
 #define TILESIEVE_EXPORT_BUILDER(name)                  \
@@ -82,8 +95,10 @@ TILESIEVE_EXPORT_BUILDER(documents)
 TILESIEVE_EXPORT_BUILDER(intervals)
 TILESIEVE_EXPORT_BUILDER(key_padding)
 TILESIEVE_EXPORT_BUILDER(prefix_lm)
+TILESIEVE_EXPORT_BUILDER(selection)
 TILESIEVE_EXPORT_BUILDER(shared_prompt)
 TILESIEVE_EXPORT_BUILDER(sliding_window)
+TILESIEVE_EXPORT(mask_count_tiles, count_tiles)
 TILESIEVE_EXPORT(mask_expand, expand)
 TILESIEVE_EXPORT(mask_words, mask_words)
 

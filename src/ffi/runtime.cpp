@@ -12,6 +12,7 @@
 #include "moe/padded/variants.h"
 #include "moe/variants.h"
 #include "norm/variants.h"
+#include "parallel/variants.h"
 #include "runtime/compiler.h"
 #include "runtime/parallel.h"
 #include "runtime/settings.h"
@@ -29,7 +30,7 @@ std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
   return {attention::kernel_specs(compute_capability),    attention::decode::kernel_specs(compute_capability),
           masks::kernel_specs(compute_capability),        moe::kernel_specs(compute_capability),
           moe::packing::kernel_specs(compute_capability), moe::padded::kernel_specs(compute_capability),
-          norm::kernel_specs(compute_capability)};
+          norm::kernel_specs(compute_capability),         parallel::kernel_specs(compute_capability)};
 }
 
 // Each as (name, source, entry).

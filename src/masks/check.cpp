@@ -161,6 +161,23 @@ class Checker {
          " given");
   }
 
+  Requirements operator()(const Selection& mask) const {
+    const Tensor& storage = mask.source.storage;
+    check_storage(mask.source);
+    check_place_and_shape({"source", storage, 3, "heads, words"});
+    const Requirements needs =
+        requirements(storage.shape[0], storage.shape[1], mask.query_length, mask.key_length);
+    const auto check_blocks = [&](const char* name, const Tensor& tensor,
+                                  std::initializer_list<int64_t> sizes) {
+      require(runtime::has_shape(tensor, sizes), name, " has shape ", shape(tensor), ", but must have ",
+              runtime::Shape{sizes});
+      check_indices({name, tensor, tensor.ndim, ""});
+    };
+    check_blocks("queries", mask.queries, {ceil_div<int64_t>(mask.query_length, kMaskBlock)});
+    check_blocks("keys", mask.keys, {ceil_div<int64_t>(mask.key_length, kMaskBlock), 2});
+    return needs;
+  }
+
  private:
   void check_place_and_shape(const Argument& argument) const {
     const Tensor& tensor = argument.tensor;
@@ -311,6 +328,18 @@ void check_storage(const Mask& mask) {
           " queries and ", mask.key_length, " keys it must be int32 [batch, heads, ", words, "]");
   require(runtime::is_contiguous(storage) && runtime::is_aligned(runtime::data(storage), alignof(KeyBounds)),
           "the mask's storage must be contiguous and aligned to 16 bytes");
+}
+
+MaskParams checked_params(const Mask& mask, int64_t batch, int64_t heads) {
+  const Tensor& storage = mask.storage;
+  const int64_t words = storage.shape[2];
+  return {.query_length = static_cast<int>(mask.query_length),
+          .key_length = static_cast<int>(mask.key_length),
+          .planes = runtime::data<const int>(storage),
+          .batch_stride = storage.shape[0] == 1 ? 0 : storage.shape[1] * words,
+          .plane_stride = words,
+          .heads_per_plane = static_cast<int>(heads / storage.shape[1]),
+          .blocks = checked_blocks(mask, batch, heads)};
 }
 
 BlockFlags checked_blocks(const Mask& mask, int64_t batch, int64_t heads) {

@@ -21,4 +21,7 @@ void check_storage(const Mask& mask);
 // The mask's blocks, if it has any, as so many batch entries and query heads read them.
 BlockFlags checked_blocks(const Mask& mask, int64_t batch, int64_t heads);
 
+// The same for all of a mask whose storage is known to fit.
+MaskParams checked_params(const Mask& mask, int64_t batch, int64_t heads);
+
 }  // namespace tilesieve::masks

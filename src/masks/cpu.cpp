@@ -63,6 +63,11 @@ void Cpu::run(const Schedule& step) {
   });
 }
 
+void Cpu::run(const CountTiles& step) {
+  for_each_tile(1, step.blocks(),
+                [&](int /*plane*/, int tile) { step.counts[tile] = step.count(tile, 0, 1); });
+}
+
 void Cpu::run(const Expand& step) {
   for_each_tile(step.batch * step.heads, step.planes.query_length, [&](int plane, int query) {
     step.write(int64_t{plane} * step.planes.query_length + query, 0, 1);

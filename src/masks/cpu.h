@@ -12,6 +12,7 @@ struct Cpu {
   static void run(const SumLengths& step);
   static void run(const MarkStarts& step);
   static void run(const Schedule& step);
+  static void run(const CountTiles& step);
   static void run(const Expand& step);
 
   template <class Rule>

@@ -80,6 +80,10 @@ class Preparation {
                      .padding = {integers(mask.keep, 2), integers(mask.lengths, 1)}});
   }
 
+  void operator()(const Selection& mask) const {
+    apply(SelectionRule{planes_of(mask.source), integers(mask.queries, 1), integers(mask.keys, 2)});
+  }
+
  private:
   int tokens() const { return planes_.key_length; }
   int batch() const { return planes_.count / planes_.heads; }
@@ -148,6 +152,19 @@ void expand(const Mask& mask, const Tensor& visible, Stream stream) {
   const Expand step = {planes_of(mask), flags, static_cast<int>(batch), static_cast<int>(heads),
                        runtime::data<bool>(visible)};
   with_runner(storage.device, stream, [&](const auto& runner) { runner.run(step); });
+}
+
+void count_tiles(const Mask& mask, const Tensor& counts, Stream stream) {
+  check_storage(mask);
+  const auto [batch, heads] = distinct_masks(mask);
+  const CountTiles step = {checked_params(mask, batch, heads), static_cast<int>(batch),
+                           static_cast<int>(heads), runtime::data<int64_t>(counts)};
+  const DLDevice device = mask.storage.device;
+  require(counts.dtype == runtime::kInt64 && runtime::has_shape(counts, {step.blocks()}) &&
+              counts.device == device && runtime::is_contiguous(counts),
+          "counts is ", counts.dtype, " ", shape(counts), " on ", counts.device,
+          ", but must be contiguous int64 [", step.blocks(), "] on ", device);
+  with_runner(device, stream, [&](const auto& runner) { runner.run(step); });
 }
 
 }  // namespace tilesieve::masks

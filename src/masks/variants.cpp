@@ -21,7 +21,8 @@ runtime::KernelSpec Variant::spec() const {
 std::vector<runtime::KernelSpec> kernel_specs(int /*compute_capability*/) {
   return specs_of<SumLengths, MarkStarts, WriteBounds<IntervalRule>, WriteBounds<WindowRule>,
                   WriteBounds<DocumentRule<OffsetTable>>, WriteBounds<DocumentRule<StartBitmap>>,
-                  WriteBounds<PrefixRule>, WriteBounds<SharedPromptRule>, Schedule, Expand>();
+                  WriteBounds<PrefixRule>, WriteBounds<SharedPromptRule>, WriteBounds<SelectionRule>,
+                  Schedule, CountTiles, Expand>();
 }
 
 }  // namespace tilesieve::masks

@@ -44,6 +44,11 @@ template <>
 inline constexpr Variant kVariant<WriteBounds<SharedPromptRule>> = {
     "bounds.shared_prompt", "write_bounds.cuh", "write_bounds<SharedPromptRule>"};
 template <>
+inline constexpr Variant kVariant<WriteBounds<SelectionRule>> = {"bounds.selection", "write_bounds.cuh",
+                                                                 "write_bounds<SelectionRule>"};
+template <>
+inline constexpr Variant kVariant<CountTiles> = {"count_tiles", "count_tiles.cuh", "count_tiles"};
+template <>
 inline constexpr Variant kVariant<Schedule> = {"schedule", "schedule.cuh", "schedule"};
 template <>
 inline constexpr Variant kVariant<Expand> = {"expand", "expand.cuh", "expand_pairs"};

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+NCCL_MULTIPROCESSORS = 8  # its transfers are kernels
+
 _NOTE_BYTES = 1024
 
 
@@ -15,6 +17,7 @@ class Transfer(Protocol):
 class Peers(Protocol):
     rank: int
     size: int
+    multiprocessors: int  # to be left free for a transfer in flight
 
     def share(self, note: bytes) -> list[bytes]:
         """Return every rank's note; all are equally long. This does not wait for the current stream."""

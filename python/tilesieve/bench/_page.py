@@ -8,10 +8,17 @@ from tilesieve.bench._chart import draw
 from tilesieve.bench._moe import report as moe
 from tilesieve.bench._neighborhood import report as neighborhood
 from tilesieve.bench._norm import report as norm
+from tilesieve.bench._parallel import report as parallel
 from tilesieve.bench._results import RESULTS_FOLDER, Machine, Results, load_complete
 
 _DOCS_FOLDER = Path("docs")
-FAMILIES = {"attention": attention, "moe": moe, "neighborhood": neighborhood, "norm": norm}
+FAMILIES = {
+    "attention": attention,
+    "moe": moe,
+    "neighborhood": neighborhood,
+    "norm": norm,
+    "parallel": parallel,
+}
 
 _INTRODUCTION = """\
 <!-- Written by `tilesieve bench report` from benchmarks/results/. Do not edit. -->

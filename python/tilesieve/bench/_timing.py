@@ -13,7 +13,6 @@ from tilesieve.bench._results import Timing
 Call = Callable[[], object]
 Key = TypeVar("Key")
 
-_FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 50
 _LEAST_LEAD = 4  # calls
 _HEAD_START_FLUSHES = 100  # several milliseconds of work for the GPU
@@ -63,13 +62,18 @@ def per_call(timing: Timing, calls: int) -> Timing:
 
 
 def time_in_turn(
-    calls: Mapping[Key, Call], device: str, *, flush: bool = True, milliseconds_each: int = 150
+    calls: Mapping[Key, Call],
+    device: str,
+    *,
+    flush: bool = True,
+    milliseconds_each: int = 150,
+    fewest_rounds: int = 5,
 ) -> dict[Key, Timing]:
     """Time calls that have each run once already, alternating so that clock sag hits all alike."""
     time_each = partial(_time_on_gpu, flush=flush) if device == "cuda" else _time_on_cpu
     names = list(calls)
     typical = statistics.fmean(time_each([calls[name] for name in names]))
-    rounds = min(max(int(milliseconds_each / typical), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    rounds = min(max(int(milliseconds_each / typical), fewest_rounds), _MOST_ROUNDS)
 
     # Every other round swaps the peers, so that nobody always inherits the heat of the same call.
     orders = names, names[:1] + names[:0:-1]

@@ -53,6 +53,12 @@ def add_parser(subparsers: Any) -> None:
         peers="eager and compiled",
         default_peers="all but compiled, which is torch.compile",
     )
+    _add_family(
+        commands,
+        "parallel",
+        "attention over 8 to 64 ranks, simulated on one device: their balance, and the bytes sent",
+        cases="causal-8x128k or '*-8x128k'",
+    )
     merging = commands.add_parser("merge", help=f"put a run's rows into {RESULTS_FOLDER}, keeping the others")
     merging.add_argument("file", type=Path, metavar="FILE", help="the JSON file of a run of some cases")
     merging.set_defaults(command=_merge)
@@ -61,7 +67,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _add_family(
-    commands: Any, name: str, summary: str, *, cases: str, peers: str, default_peers: str
+    commands: Any, name: str, summary: str, *, cases: str, peers: str = "", default_peers: str = ""
 ) -> None:
     parser = commands.add_parser(name, help=summary)
     parser.add_argument(
@@ -71,16 +77,17 @@ def _add_family(
         metavar="PATTERN",
         help=f"only these cases, such as {cases}; * and ? are wildcards",
     )
-    parser.add_argument(
-        "--peers",
-        nargs="*",
-        metavar="NAME",
-        help=f"any of {peers}, or all; nothing for none (default: {default_peers})",
-    )
+    if peers:
+        parser.add_argument(
+            "--peers",
+            nargs="*",
+            metavar="NAME",
+            help=f"any of {peers}, or all; nothing for none (default: {default_peers})",
+        )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help=f"the JSON file (default: one in {RESULTS_FOLDER})"
     )
-    parser.set_defaults(command=_family, family=name)
+    parser.set_defaults(command=_family, family=name, peers=None)
 
 
 def run(arguments: argparse.Namespace) -> int:

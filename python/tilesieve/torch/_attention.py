@@ -12,18 +12,19 @@ from tilesieve.torch._masks import Mask
 from tilesieve.torch._operands import (
     DESCALE_SCHEMA,
     Descale,
-    autocast,
-    autocast_dtype,
+    attention_operands,
     descale_tensors,
     output_dtype,
-    require_tensor,
     wide_dtype,
 )
 from tilesieve.torch._operator import Pass
 from tilesieve.torch._passes import register, run_backward
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
     from typing_extensions import Unpack
+
+    from tilesieve.torch._balanced import BalancedMask
 
 _Results = tuple[Tensor, Tensor, Tensor | None]
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -35,6 +36,7 @@ class _Options(TypedDict, total=False):
     sink: Tensor | None
     softcap: float | None
     descale: Descale | None
+    group: ProcessGroup | None
 
 
 @overload
@@ -42,7 +44,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | None = ...,
+    mask: Mask | BalancedMask | None = ...,
     *,
     return_lse: Literal[False] = ...,
     block_maxima: None = ...,
@@ -53,7 +55,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | None = ...,
+    mask: Mask | BalancedMask | None = ...,
     *,
     return_lse: Literal[True],
     block_maxima: None = ...,
@@ -64,7 +66,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | None = ...,
+    mask: Mask | BalancedMask | None = ...,
     *,
     return_lse: bool,
     block_maxima: None = ...,
@@ -75,7 +77,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | None = ...,
+    mask: Mask | BalancedMask | None = ...,
     *,
     return_lse: bool = ...,
     block_maxima: int,
@@ -85,7 +87,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | None = None,
+    mask: Mask | BalancedMask | None = None,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -94,6 +96,7 @@ def attention(
     descale: Descale | None = None,
     return_lse: bool = False,
     block_maxima: int | None = None,
+    group: ProcessGroup | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     """Return softmax(scale * q k^T) v over the visible pairs. A query that sees no key gives zeros.
 
@@ -112,7 +115,17 @@ def attention(
             [batch, heads, queries] in float32 (float64 for float64 inputs). It is differentiable.
         block_maxima: Also return, last, the largest visible score in each block of so many keys, a power of
             two from 16: [batch, heads, queries, blocks] in the dtype of the lse, -inf where none is visible.
+        group: The ranks that share the sequence. q, k and v are then this rank's tokens, and the mask is that
+            of the whole sequence. Ranks hold consecutive parts of it, unless the mask is a BalancedMask.
     """
+    if group is not None:
+        from tilesieve.torch._group_attention import attend_over
+
+        unserved = {"descale": descale, "block_maxima": block_maxima}
+        out, lse = attend_over(
+            group, (q, k, v, sink), mask, causal=causal, scale=scale, softcap=softcap, **unserved
+        )
+        return (out, lse) if return_lse else out
     if mask is None:
         mask_tensors: tuple[Tensor | None, Tensor | None] = None, None
         mask_lengths = 0, 0
@@ -120,15 +133,10 @@ def attention(
         mask_tensors = mask._storage, mask._blocks
         mask_lengths = mask.query_length, mask.key_length
     else:
-        raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
-    for name, x in ("q", q), ("k", k), ("v", v), ("sink", q if sink is None else sink):
-        require_tensor(name, x)
-
-    if (dtype := autocast_dtype(q)) is not None:
-        q, k, v = (autocast(x, dtype) for x in (q, k, v))
-    if sink is not None and sink.is_floating_point():
-        sink = sink.to(wide_dtype(q))
-
+        raise TypeError(
+            f"mask is a {type(mask).__name__}, but without a group must be None or come from tilesieve.masks"
+        )
+    q, k, v, sink = attention_operands(q, k, v, sink)
     factors = descale_tensors(descale, q)
     out, lse, maxima = _call(
         q, k, v, sink, *mask_tensors, *factors, *mask_lengths, causal, scale, softcap, block_maxima

@@ -33,6 +33,19 @@ def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def attention_operands(
+    q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return the four in the dtypes that the library takes."""
+    for name, x in ("q", q), ("k", k), ("v", v), ("sink", q if sink is None else sink):
+        require_tensor(name, x)
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = (autocast(x, dtype) for x in (q, k, v))
+    if sink is not None and sink.is_floating_point():
+        sink = sink.to(wide_dtype(q))
+    return q, k, v, sink
+
+
 def descale_tensors(descale: Descale | None, q: Tensor) -> tuple[Tensor | None, ...]:
     if descale is None:
         return None, None, None

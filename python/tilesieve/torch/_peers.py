@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilesieve._parallel.peers import Transfer
+from tilesieve._parallel.peers import NCCL_MULTIPROCESSORS, Transfer
 
 
 class TorchPeers:
@@ -22,6 +22,7 @@ class TorchPeers:
         self.device = device
         self.rank = group.rank()
         self.size = group.size()
+        self.multiprocessors = NCCL_MULTIPROCESSORS if "nccl" in dist.get_backend_config(group) else 0
 
     def share(self, note: bytes) -> list[bytes]:
         on_host = "cpu:" in dist.get_backend_config(self.group)

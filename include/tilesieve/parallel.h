@@ -1,0 +1,48 @@
+// The parts of context-parallel attention that need no transport: who takes which tokens, and joining
+// results. masks::count_tiles and masks::Selection supply the work and the local masks.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "tilesieve/core.h"
+
+namespace tilesieve::parallel {
+
+enum class Method : std::uint8_t {
+  kGreedy,   // from the heaviest chunk down, each to the lightest rank with room
+  kRefined,  // that, then exchanges between the heaviest rank and another for as long as they help
+  kNearby,   // consecutive chunks but for outliers, then exchanges until all are within 0.5% of the mean
+};
+
+// The rank of each chunk. Ranks get equally many, give or take one, but kGreedy and kRefined give every
+// leftover to the rank that is then lightest.
+std::vector<int> assign(std::span<const std::int64_t> work, int ranks, Method method);
+
+struct Balance {
+  int chunk_tokens;
+  std::vector<int> owners;  // of each chunk
+};
+
+// Picks the chunk size and the method too. `tiles` is what count_tiles gives for the queries of a mask that
+// tells so many batch entries and heads apart.
+Balance balance(std::span<const std::int64_t> tiles, std::int64_t distinct_masks, int ranks);
+
+// Results for some of the tokens of a contiguous [batch, tokens, heads, size] total, in blocks of 128 tokens.
+struct Part {
+  // [batch, its tokens, heads, size], contiguous within a token. The total has this dtype, or float32.
+  Tensor values;
+  // Contiguous int32 [the total's blocks, n]: which blocks of the part belong to each. Other numbers, such as
+  // -1, stand for none. If absent, the part has the total's tokens.
+  std::optional<Tensor> blocks;
+};
+
+// Each total is rounded once, and the order of its terms is fixed.
+void add(const Tensor& total, const Part& part, Stream stream);
+
+// Turns an attention's out and lse into those over the part's keys too. Both lses are contiguous
+// [batch, heads, tokens], in float32, or in float64 beside float64.
+void merge(const Tensor& out, const Tensor& lse, const Part& part, const Tensor& part_lse, Stream stream);
+
+}  // namespace tilesieve::parallel

@@ -1,0 +1,1 @@
+"""Context parallelism, simulated on one device."""
