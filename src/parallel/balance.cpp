@@ -27,7 +27,7 @@ struct Subset {
 
 class Assignment {
  public:
-  Assignment(Work work, int ranks) : work_(work), chunks_(ranks), loads_(ranks) {}
+  Assignment(Work work, int ranks) : work_(work), chunks_(ranks), pinned_(ranks), loads_(ranks) {}
 
   void give_greedily() {
     const std::vector<int> order = heaviest_first();
@@ -37,7 +37,7 @@ class Assignment {
            lightest([&](int rank) { return given >= share * ranks() || chunks_[rank].size() < share; }));
   }
 
-  // But for the outliers, which no later exchange could spread evenly.
+  // But for the outliers, which are dealt out once and for all: exchanges would get stuck on them.
   void give_in_order() {
     const std::size_t count = work_.size();
     const auto has_room = [&](int rank) {
@@ -46,7 +46,10 @@ class Assignment {
     const int64_t usual = std::reduce(work_.begin(), work_.end()) / std::max<int64_t>(std::ssize(work_), 1);
     const auto is_outlier = [&](int chunk) { return work_[chunk] > kOutlierFactor * usual; };
     for (const int chunk : heaviest_first()) {
-      if (is_outlier(chunk)) give(chunk, lightest(has_room));
+      if (!is_outlier(chunk)) break;
+      const int rank = lightest(has_room);
+      give(chunk, rank);
+      ++pinned_[rank];
     }
     for (int chunk = 0, rank = 0; chunk < std::ssize(work_); ++chunk) {
       if (is_outlier(chunk)) continue;
@@ -114,7 +117,8 @@ class Assignment {
     for (int taken = 0; taken < size; ++taken) {
       std::vector<Subset> longer;
       for (const auto& [work, places] : all) {
-        for (int place = places.empty() ? 0 : places.back() + 1; place < std::ssize(chunks_[rank]); ++place) {
+        for (int place = places.empty() ? pinned_[rank] : places.back() + 1;
+             place < std::ssize(chunks_[rank]); ++place) {
           longer.push_back({work + work_[chunks_[rank][place]], places});
           longer.back().places.push_back(place);
         }
@@ -160,6 +164,7 @@ class Assignment {
 
   Work work_;
   std::vector<std::vector<int>> chunks_;
+  std::vector<int> pinned_;  // how many of a rank's first chunks stay
   std::vector<int64_t> loads_;
 };
 
