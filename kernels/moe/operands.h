@@ -87,6 +87,13 @@ struct PaddedPlan {
   int capacity;
 };
 
+// A stable counting sort, which numbers the routes of each expert from 0.
+struct Sort {
+  Routes keys;
+  int* counts;  // [experts]
+  int* places;  // [routes]; anything for a route to no expert
+};
+
 // NVFP4 activations in the padded layout.
 struct PaddedCodes {
   unsigned char* codes;   // [experts][capacity][columns / 2], aligned to 4 bytes

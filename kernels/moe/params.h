@@ -3,6 +3,7 @@
 
 #include "common/divisor.h"
 #include "common/tensor_map.h"
+#include "moe/dispatch.h"
 #include "moe/operands.h"
 #include "moe/schedule.h"
 
@@ -40,6 +41,12 @@ struct PaddedPlanParams {
   PaddedPlan plan;
 };
 
+struct SortParams {
+  Ranking ranking;
+  int* counts;
+  int* places;
+};
+
 struct ListTilesParams {
   Padding padding;
   TileList list;
@@ -70,6 +77,12 @@ struct ExpandParams {
   PaddedCodes codes;
   TileList list;
   int steps;
+  TokenOperand out;
+};
+
+struct ReceiveParams {
+  Arrivals arrivals;
+  const int* route_rows;
   TokenOperand out;
 };
 

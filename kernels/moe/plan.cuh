@@ -46,6 +46,19 @@ __global__ void __launch_bounds__(kPassThreads) plan_padded(const __grid_constan
   });
 }
 
+__global__ void __launch_bounds__(kPassThreads) sort_routes(const __grid_constant__ SortParams params) {
+  const int experts = params.ranking.routes.experts;
+  const Router router(experts);
+  await_previous_kernel();
+  admit_next_kernel();
+  router.count_all(params.ranking, blockIdx.x);
+  for (int expert = threadIdx.x; blockIdx.x == 0 && expert < experts; expert += kPassThreads) {
+    params.counts[expert] = router.total(expert);
+  }
+  router.rank(params.ranking, blockIdx.x,
+              [&](int route, int /*expert*/, int place) { params.places[route] = place; });
+}
+
 // For a caller who brings the counts. One block.
 __global__ void __launch_bounds__(kPassThreads) list_tiles(const __grid_constant__ ListTilesParams params) {
   const Router router(params.padding.experts);

@@ -5,6 +5,7 @@
 #include <tvm/ffi/container/shape.h>
 
 #include "ffi/common.h"
+#include "moe/parallel/operators.h"
 
 namespace tilesieve::ffi {
 namespace {
@@ -38,18 +39,19 @@ void unpack(TensorView codes, TensorView positions, TensorView packed_scales, Te
                  {view(values), view(mask), view(scales)}, current_stream(values.device()));
 }
 
-// Gathers the leading arguments into the Experts and RoutedTokens that Function takes.
+// Gathers the leading arguments into the Experts that Function takes, and the next three into its tokens.
 template <auto Function>
 struct WithLayer;
 
-template <class Result, class... Rest, Result (*Function)(const Experts&, const RoutedTokens&, Rest...)>
+template <class Result, class Tokens, class... Rest,
+          Result (*Function)(const Experts&, const Tokens&, Rest...)>
 struct WithLayer<Function> {
   static Result call(TensorView gate_up_codes, TensorView gate_up_positions, TensorView gate_up_scales,
                      TensorView down_codes, TensorView down_positions, TensorView down_scales, int hidden,
                      int inner, TensorView gate_alphas, TensorView up_alphas, TensorView down_alphas,
                      const Optional<TensorView>& input_scales, const Optional<TensorView>& inner_scales,
                      bool situ, double beta, double linear_beta, std::int64_t first_expert,
-                     std::int64_t total_experts, TensorView x, TensorView ids, TensorView weights,
+                     std::int64_t total_experts, TensorView first, TensorView second, TensorView third,
                      Rest... rest) {
     using enum GatedActivation::Kind;
     Experts experts = {
@@ -66,17 +68,19 @@ struct WithLayer<Function> {
                      "input_scales and inner_scales must both be given, or both be None");
     if (input_scales.has_value())
       experts.quantized = {view(input_scales.value()), view(inner_scales.value())};
-    return Function(experts, {view(x), view(ids), view(weights)}, rest...);
+    return Function(experts, {view(first), view(second), view(third)}, rest...);
   }
 };
 
-template <auto Function>
-void run(const Experts& experts, const RoutedTokens& tokens, TensorView out, TensorView workspace) {
+template <auto Function, class Tokens = RoutedTokens>
+void run(const Experts& experts, const Tokens& tokens, TensorView out, TensorView workspace) {
   const DLDevice device = experts.gate_up.codes.device;
   runtime::require(workspace.device() == device, "workspace is on ", workspace.device(),
                    ", but must be on the experts' device, ", device);
   Function(experts, tokens, view(out), workspace_of(workspace), current_stream(device));
 }
+
+constexpr auto kServe = run<moe::parallel::serve, moe::parallel::Received>;
 
 }  // namespace
 
@@ -86,5 +90,7 @@ TILESIEVE_EXPORT(moe_unpack, unpack)
 TILESIEVE_EXPORT(moe_workspace, WithLayer<experts_workspace>::call)
 TILESIEVE_EXPORT(moe_forward, WithLayer<run<experts_forward>>::call)
 TILESIEVE_EXPORT(moe_repeat_products, WithLayer<run<moe::repeat_products>>::call)
+TILESIEVE_EXPORT(moe_parallel_serve_workspace, WithLayer<moe::parallel::serve_workspace>::call)
+TILESIEVE_EXPORT(moe_parallel_serve, WithLayer<kServe>::call)
 
 }  // namespace tilesieve::ffi

@@ -1,13 +1,16 @@
-// Exports for the experts' operators in the padded layout. Each runs where its first tensor lies.
+// Exports for the experts' operators in the padded layout, and for those that send tokens to other ranks.
+// Each runs where its first tensor lies.
 #include <tvm/ffi/container/tuple.h>
 
 #include "ffi/common.h"
 #include "moe/padded/operators.h"
+#include "moe/parallel/operators.h"
 
 namespace tilesieve::ffi {
 namespace {
 
 namespace padded = moe::padded;
+namespace parallel = moe::parallel;
 
 // How Python passes each kind of argument.
 template <class T>
@@ -65,5 +68,12 @@ TILESIEVE_EXPORT_PADDED(scatter_listed)
 TILESIEVE_EXPORT_PADDED(scatter_planned)
 TILESIEVE_EXPORT(moe_padded_check_capacity, padded::check_capacity)
 TILESIEVE_EXPORT(moe_padded_sfa_bytes, padded::sfa_bytes)
+
+TILESIEVE_EXPORT(moe_parallel_first_expert, parallel::first_expert)
+TILESIEVE_EXPORT(moe_parallel_row_bytes, parallel::row_bytes)
+TILESIEVE_EXPORT(moe_parallel_check, Operator<parallel::check>::call)
+TILESIEVE_EXPORT(moe_parallel_plan_workspace, Operator<parallel::plan_workspace>::call)
+TILESIEVE_EXPORT(moe_parallel_plan, Operator<parallel::plan>::call)
+TILESIEVE_EXPORT(moe_parallel_pack, Operator<parallel::pack>::call)
 
 }  // namespace tilesieve::ffi

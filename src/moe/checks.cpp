@@ -46,6 +46,14 @@ ExpertNumbers checked_numbers(std::string_view name, const Tensor& tensor, DLDev
   return {data<float>(tensor), 1};
 }
 
+Routes no_routes(std::int64_t first_expert, std::int64_t experts) {
+  require(experts >= 1 && experts <= kMaxExperts, "the number of local experts is ", experts,
+          ", but must be from 1 to ", kMaxExperts);
+  require(first_expert >= 0 && first_expert <= kIntMax - experts, "first_expert is ", first_expert,
+          ", but must be from 0 to ", kIntMax - experts);
+  return {.first_expert = static_cast<int>(first_expert), .experts = static_cast<int>(experts)};
+}
+
 int checked_total(const Experts& experts, const Routes& routes) {
   const std::int64_t total = experts.total_experts == 0 ? routes.experts : experts.total_experts;
   const std::int64_t end = std::int64_t{routes.first_expert} + routes.experts;
@@ -112,18 +120,15 @@ Routes checked_routes(const Tensor& ids, DLDevice device, std::int64_t first_exp
   require(std::max(size(ids, 0), size(ids, 1)) <= kMaxRoutes && runtime::element_count(ids) <= kMaxRoutes,
           "topk_ids has shape ", shape(ids), ", but may hold at most ", kMaxRoutes, " routes");
   check_place({"topk_ids"}, ids, device);
-  require(experts >= 1 && experts <= kMaxExperts, "the number of local experts is ", experts,
-          ", but must be from 1 to ", kMaxExperts);
-  require(first_expert >= 0 && first_expert <= kIntMax - experts, "first_expert is ", first_expert,
-          ", but must be from 0 to ", kIntMax - experts);
+  const Routes owned = no_routes(first_expert, experts);
   return {.ids = data(ids),
           .token_stride = stride(ids, 0),
           .choice_stride = stride(ids, 1),
           .wide_ids = ids.dtype == runtime::kInt64,
           .tokens = static_cast<int>(size(ids, 0)),
           .top_k = static_cast<int>(size(ids, 1)),
-          .first_expert = static_cast<int>(first_expert),
-          .experts = static_cast<int>(experts)};
+          .first_expert = owned.first_expert,
+          .experts = owned.experts};
 }
 
 RouteWeights checked_route_weights(const Tensor& weights, DLDevice device, std::int64_t tokens,
@@ -146,7 +151,12 @@ Activation checked_activation(const GatedActivation& activation) {
   return {.situ = true, .beta = beta, .linear_beta = linear_beta};
 }
 
-Layer checked_layer(const Experts& experts, const RoutedTokens& tokens) {
+void check_a_row_for_each_token(const Tensor& ids, const Tensor& x) {
+  require(size(ids, 0) == size(x, 0), "topk_ids has shape ", shape(ids), ", but must be [", size(x, 0),
+          ", top_k], a row for each token of x");
+}
+
+Layer checked_experts(const Experts& experts) {
   const PackedWeights& gate_up = experts.gate_up;
   const PackedWeights& down = experts.down;
   const DLDevice device = checked_device("gate_up.codes", gate_up.codes);
@@ -158,18 +168,13 @@ Layer checked_layer(const Experts& experts, const RoutedTokens& tokens) {
   Layer layer = {.device = device,
                  .hidden = static_cast<int>(down.rows),
                  .inner = static_cast<int>(down.columns),
-                 .x = checked_tokens("x", tokens.x, device, down.rows),
-                 .routes = checked_routes(tokens.ids, device, experts.first_expert, count),
+                 .routes = no_routes(experts.first_expert, count),
                  .gate_up = checked_matrix("gate_up", gate_up, device, count),
                  .down = checked_matrix("down", down, device, count),
                  .gate_alphas = checked_numbers("gate_alphas", experts.gate_alphas, device, count),
                  .up_alphas = checked_numbers("up_alphas", experts.up_alphas, device, count),
                  .down_alphas = checked_numbers("down_alphas", experts.down_alphas, device, count),
                  .activation = checked_activation(experts.activation)};
-  require(layer.routes.tokens == size(tokens.x, 0), "topk_ids has shape ", shape(tokens.ids),
-          ", but must be [", size(tokens.x, 0), ", top_k], a row for each token of x");
-  layer.route_weights =
-      checked_route_weights(tokens.weights, device, layer.routes.tokens, layer.routes.top_k);
   layer.total_experts = checked_total(experts, layer.routes);
   if (experts.quantized) {
     layer.input_scales = checked_numbers("input_scales", experts.quantized->input, device, count);
@@ -178,15 +183,24 @@ Layer checked_layer(const Experts& experts, const RoutedTokens& tokens) {
   return layer;
 }
 
-void check_ids(const Layer& layer, const Tensor& ids, Stream stream) {
+Layer checked_layer(const Experts& experts, const RoutedTokens& tokens) {
+  Layer layer = checked_experts(experts);
+  layer.x = checked_tokens("x", tokens.x, layer.device, layer.hidden);
+  layer.routes = checked_routes(tokens.ids, layer.device, experts.first_expert, layer.routes.experts);
+  check_a_row_for_each_token(tokens.ids, tokens.x);
+  layer.route_weights =
+      checked_route_weights(tokens.weights, layer.device, layer.routes.tokens, layer.routes.top_k);
+  return layer;
+}
+
+void check_ids(const Routes& routes, int total_experts, const Tensor& ids, Stream stream) {
   const runtime::HostTensor host(ids, stream);
-  const Routes& routes = layer.routes;
   for (int token = 0; token < routes.tokens; ++token) {
     for (int choice = 0; choice < routes.top_k; ++choice) {
       const int64_t at = token * routes.token_stride + choice * routes.choice_stride;
       const int64_t id = routes.wide_ids ? data<int64_t>(host.tensor())[at] : data<int>(host.tensor())[at];
-      require(id >= -1 && id < layer.total_experts, "topk_ids[", token, ", ", choice, "] is ", id,
-              ", but must be from 0 to ", layer.total_experts - 1, ", or -1 for no expert");
+      require(id >= -1 && id < total_experts, "topk_ids[", token, ", ", choice, "] is ", id,
+              ", but must be from 0 to ", total_experts - 1, ", or -1 for no expert");
     }
   }
 }

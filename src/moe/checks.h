@@ -41,9 +41,13 @@ RouteWeights checked_route_weights(const Tensor& weights, DLDevice device, std::
 
 Activation checked_activation(const GatedActivation& activation);
 
+void check_a_row_for_each_token(const Tensor& ids, const Tensor& x);
+
+// A layer with no tokens yet.
+Layer checked_experts(const Experts& experts);
 Layer checked_layer(const Experts& experts, const RoutedTokens& tokens);
 
 // Reads the ids: each is -1 or names an expert of the whole layer.
-void check_ids(const Layer& layer, const Tensor& ids, Stream stream);
+void check_ids(const Routes& routes, int total_experts, const Tensor& ids, Stream stream);
 
 }  // namespace tilesieve::moe

@@ -1,6 +1,7 @@
 #include "moe/cpu.h"
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 
 #include "moe/cpu/band.h"
@@ -136,8 +137,22 @@ void for_each_token(int tokens, Function function) {
   });
 }
 
+// As the product takes it.
+Block received_block(const Arrivals& arrivals, int row, int column) {
+  const unsigned char* values = arrivals.rows + arrivals.format.values_at(row, column);
+  if (arrivals.format.quantized) {
+    QuantizedBlock block{.scale = arrivals.rows[arrivals.format.scale_at(row, column)]};
+    std::copy_n(values, block.codes.size(), block.codes.begin());
+    return dequantized(block);
+  }
+  Block block;
+  std::memcpy(block.data(), values, sizeof(block));
+  return block;
+}
+
 void gather(const Layer& layer, const LayerScratch& scratch) {
   for_each_token(layer.routes.tokens, [&](int token) {
+    const int source = layer.arrivals ? layer.arrivals->row(token) : token;
     for (int choice = 0; choice < layer.routes.top_k; ++choice) {
       const int expert = layer.routes.expert(token, choice);
       if (expert < 0) continue;
@@ -146,8 +161,10 @@ void gather(const Layer& layer, const LayerScratch& scratch) {
       scratch.inputs.clear_padding(row);
       scratch.activations.clear_padding(row);
       for (int column = 0; column < layer.hidden; column += kBlockColumns) {
-        const Block block = load_block(layer.x, token, column);
-        store_block(scratch.inputs[row], column, as_operand(block, layer.input_scales, expert));
+        const Block block = layer.arrivals
+                                ? received_block(*layer.arrivals, source, column)
+                                : as_operand(load_block(layer.x, source, column), layer.input_scales, expert);
+        store_block(scratch.inputs[row], column, block);
       }
     }
   });
@@ -259,6 +276,38 @@ void combine(const Combination& combination) {
       }
       std::transform(sums.begin(), sums.begin() + width, combination.out + token * columns + first, to_bf16);
     }
+  });
+}
+
+void plan(const Dispatch& dispatch) {
+  const int routes = dispatch.routes.count();
+  std::fill_n(dispatch.tallies, dispatch.ranks, Tally{});
+  for (int route = 0; route < routes; ++route) {
+    dispatch.address(route);
+    const auto [ticket, row] = dispatch.buckets[route];
+    if (ticket != Dispatch::kNoBucket)
+      dispatch.places[route].tickets = dispatch.tallies[ticket / 2].tickets++;
+    if (row != Dispatch::kNoBucket) dispatch.places[route].rows = dispatch.tallies[row / 2].rows++;
+  }
+  for (int route = 0; route < routes; ++route) dispatch.list(route);
+}
+
+void pack(const Departures& departures) {
+  const RowFormat format = departures.format;
+  unsigned char* rows = departures.rows;
+  for_each_token(departures.row_count, [&](int row) {
+    for (int column = 0; column < format.columns; column += kBlockColumns) {
+      const Block block = load_block(departures.x, departures.token(row), column);
+      if (format.quantized) {
+        const auto [codes, scale] = quantized(block, departures.sources[row].scale);
+        std::ranges::copy(codes, rows + format.values_at(row, column));
+        rows[format.scale_at(row, column)] = scale;
+      } else {
+        std::memcpy(rows + format.values_at(row, column), block.data(), sizeof(block));
+      }
+    }
+    if (!format.quantized) return;
+    std::fill(rows + format.scale_at(row, format.columns), rows + format.values_at(row + 1, 0), 0);
   });
 }
 

@@ -16,4 +16,7 @@ void multiply(const PaddedProduct& product, Workspace workspace);
 
 void combine(const Combination& combination);
 
+void plan(const Dispatch& dispatch);
+void pack(const Departures& departures);
+
 }  // namespace tilesieve::moe::cpu

@@ -27,6 +27,9 @@ int span_for(int tokens, int columns) {
   return span;
 }
 
+// Whole warps, for a block that takes a row in pieces of `piece` columns.
+int threads_for(int columns, int piece) { return std::min(ceil_div(columns, 32 * piece) * 32, kPassThreads); }
+
 class Chain {
  public:
   Chain(DLDevice device, Stream stream) : device_(runtime::device(device.device_id)), stream_(stream) {}
@@ -124,6 +127,12 @@ class LayerCall {
         down_(tiling_.product(layer.down, scratch_.list)) {}
 
   std::size_t bytes() const { return carver_.bytes(); }
+
+  void receive(const Chain& chain, const Arrivals& arrivals) const {
+    chain.rank(kPlanRows, PlanParams{ranking_, route_rows_, scratch_.list, scratch_.joins});
+    chain.pass(kReceive, layer_.routes.tokens, ReceiveParams{arrivals, route_rows_, scratch_.tokens}, 0,
+               threads_for(layer_.hidden, kChunkSpan));
+  }
 
   void gather(const Chain& chain) const {
     const Routes& routes = layer_.routes;
@@ -236,7 +245,11 @@ void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream 
   if (layer.routes.tokens == 0) return;
   const Chain chain(layer.device, stream);
   const LayerCall call(layer, workspace.data);
-  if (extent == Extent::kWholeLayer) call.gather(chain);
+  if (layer.arrivals) {
+    call.receive(chain, *layer.arrivals);
+  } else if (extent == Extent::kWholeLayer) {
+    call.gather(chain);
+  }
   call.multiply(chain);
   if (extent == Extent::kWholeLayer) call.combine(chain, out);
 }
@@ -280,6 +293,21 @@ void route(DLDevice device, const Routes& routes, const PaddedPlan& plan, Worksp
 
 void combine(DLDevice device, const Combination& combination, Stream stream) {
   Chain(device, stream).combine(combination, /*plan_is_ready=*/false);
+}
+
+void plan(DLDevice device, const Dispatch& dispatch, const Sort& sort, Workspace workspace, Stream stream) {
+  const Chain chain(device, stream);
+  Carver carver(workspace.data);
+  const int blocks = ceil_div(dispatch.routes.count(), kPassThreads);
+  if (blocks > 0) chain.pass(kAddressRoutes, blocks, dispatch);
+  chain.rank(kSortRoutes, SortParams{carve_ranking(carver, sort.keys), sort.counts, sort.places});
+  if (blocks > 0) chain.pass(kListTickets, blocks, dispatch);
+}
+
+void pack(DLDevice device, const Departures& departures, Stream stream) {
+  Chain(device, stream)
+      .pass(kPackRows, departures.row_count, departures, 0,
+            threads_for(departures.format.columns, kOctetColumns));
 }
 
 }  // namespace tilesieve::moe::gpu

@@ -22,4 +22,8 @@ void route(DLDevice device, const Routes& routes, const PaddedPlan& plan, Worksp
 
 void combine(DLDevice device, const Combination& combination, Stream stream);
 
+// `sort` is the dispatch's middle step, and the workspace is that of its keys.
+void plan(DLDevice device, const Dispatch& dispatch, const Sort& sort, Workspace workspace, Stream stream);
+void pack(DLDevice device, const Departures& departures, Stream stream);
+
 }  // namespace tilesieve::moe::gpu

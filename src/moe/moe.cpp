@@ -13,10 +13,6 @@ namespace {
 using moe::BFloat16Bits;
 using moe::Layer;
 
-std::size_t workspace_bytes(const Layer& layer) {
-  return moe::on_cpu(layer.device) ? moe::cpu::workspace_bytes(layer) : moe::gpu::workspace_bytes(layer);
-}
-
 BFloat16Bits* checked_destination(const Layer& layer, const Tensor& out, Workspace workspace) {
   moe::check_array("out", out, layer.device, moe::kBFloat16, {layer.routes.tokens, layer.hidden},
                    moe::kVectorAlignment);
@@ -26,6 +22,19 @@ BFloat16Bits* checked_destination(const Layer& layer, const Tensor& out, Workspa
 
 }  // namespace
 
+std::size_t moe::workspace_bytes(const Layer& layer) {
+  return on_cpu(layer.device) ? cpu::workspace_bytes(layer) : gpu::workspace_bytes(layer);
+}
+
+void moe::forward(const Layer& layer, const Tensor& out, Workspace workspace, Stream stream) {
+  BFloat16Bits* destination = checked_destination(layer, out, workspace);
+  if (on_cpu(layer.device)) {
+    cpu::forward(layer, destination, workspace);
+  } else {
+    gpu::forward(layer, destination, workspace, stream);
+  }
+}
+
 std::size_t experts_workspace(const Experts& experts, const RoutedTokens& tokens) {
   return workspace_bytes(moe::checked_layer(experts, tokens));
 }
@@ -33,13 +42,10 @@ std::size_t experts_workspace(const Experts& experts, const RoutedTokens& tokens
 void experts_forward(const Experts& experts, const RoutedTokens& tokens, const Tensor& out,
                      Workspace workspace, Stream stream) {
   const Layer layer = moe::checked_layer(experts, tokens);
-  BFloat16Bits* destination = checked_destination(layer, out, workspace);
-  if (runtime::debug_can_read(layer.device, stream)) moe::check_ids(layer, tokens.ids, stream);
-  if (moe::on_cpu(layer.device)) {
-    moe::cpu::forward(layer, destination, workspace);
-  } else {
-    moe::gpu::forward(layer, destination, workspace, stream);
+  if (runtime::debug_can_read(layer.device, stream)) {
+    moe::check_ids(layer.routes, layer.total_experts, tokens.ids, stream);
   }
+  moe::forward(layer, out, workspace, stream);
 }
 
 void moe::repeat_products(const Experts& experts, const RoutedTokens& tokens, const Tensor& out,

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "moe/dispatch.h"
 #include "moe/operands.h"
 #include "tilesieve/core.h"
 
@@ -17,6 +18,7 @@ struct Layer {
   TokenMatrix x;
   Routes routes;  // at most kMaxRoutes; there may be no tokens
   RouteWeights route_weights;
+  std::optional<Arrivals> arrivals;  // in place of x: each ticket is a token
 
   PackedMatrix gate_up;
   PackedMatrix down;

@@ -23,8 +23,9 @@ runtime::KernelSpec PassVariant::spec() const {
 
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   std::vector<runtime::KernelSpec> specs;
-  for (const PassVariant& pass : {kCountRoutes, kPlanRows, kPlanPadded, kListTiles, kGather, kPlanAndGather,
-                                  kExpand, kCombineFew, kCombineMany}) {
+  for (const PassVariant& pass :
+       {kCountRoutes, kPlanRows, kPlanPadded, kListTiles, kGather, kPlanAndGather, kExpand, kCombineFew,
+        kCombineMany, kAddressRoutes, kSortRoutes, kListTickets, kPackRows, kReceive}) {
     specs.push_back(pass.spec());
   }
   for (const TileShape& shape : kWarpLevelShapes) specs.push_back(ProductVariant{shape}.spec());

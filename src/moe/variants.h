@@ -53,6 +53,11 @@ inline constexpr PassVariant kPlanAndGather = {"gather.planning", "gather.cuh", 
 inline constexpr PassVariant kExpand = {"expand", "expand.cuh", "expand"};
 inline constexpr PassVariant kCombineFew = {"combine.few", "combine.cuh", "combine<2, 2>"};
 inline constexpr PassVariant kCombineMany = {"combine.many", "combine.cuh", "combine<8, 1>"};
+inline constexpr PassVariant kAddressRoutes = {"dispatch.address", "dispatch.cuh", "dispatch_routes<false>"};
+inline constexpr PassVariant kSortRoutes = {"sort_routes", "plan.cuh", "sort_routes"};
+inline constexpr PassVariant kListTickets = {"dispatch.list", "dispatch.cuh", "dispatch_routes<true>"};
+inline constexpr PassVariant kPackRows = {"pack_rows", "send.cuh", "pack_rows"};
+inline constexpr PassVariant kReceive = {"receive", "receive.cuh", "receive"};
 
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability);
 

@@ -192,6 +192,6 @@ def poisoned_allocations():
     with mock.patch.object(torch.Tensor, "new_empty", new_empty):
         yield
     assert buffers, "the operator no longer allocates with new_empty, so nothing was poisoned"
-    for name, buffer in zip(("output", "workspace"), buffers, strict=False):
+    for number, buffer in enumerate(buffers):
         guards = torch.cat([buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]])
-        assert (guards == POISON).all(), f"bytes beside the {name} were written"
+        assert (guards == POISON).all(), f"bytes beside allocation {number} were written"

@@ -57,8 +57,9 @@ class PackedExperts(torch.nn.Module):
 
         count = len(self.experts)
         for names, matrix_shape in self._matrices().items():
-            for name, shape in zip(names, library().moe_packed_shapes(count, *matrix_shape), strict=True):
-                add(name, shape, torch.uint8)
+            shapes = library().moe_packed_shapes(max(count, 1), *matrix_shape)  # a rank may have none
+            for name, (_, *shape) in zip(names, shapes, strict=True):
+                add(name, [count, *shape], torch.uint8)
         for name in _ALPHAS + (_ACTIVATION_SCALES if self.quantize_activations else ()):
             add(name, [count], torch.float32)
         add("_global_scales", [count, 3, 2], torch.float32)
@@ -68,7 +69,7 @@ class PackedExperts(torch.nn.Module):
         return [buffer for name, buffer in self.named_buffers(recurse=False) if name in BUFFERS]
 
     def _clear(self) -> None:
-        if self._global_scales.is_meta:
+        if self._global_scales.is_meta or not self.experts:
             return
         for buffer in self._own_buffers():
             buffer[0] = 1

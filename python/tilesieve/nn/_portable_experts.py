@@ -116,6 +116,8 @@ class PortableExperts(PackedExperts):
                     f"{named[0][0]} cannot be copied to the meta device; call to_empty or pass assign=True"
                 )
             self.to_empty(device=named[0][1].device)
+        if assign and not self.experts and self._global_scales.is_meta:
+            self.to_empty(device="cpu")  # empty buffers, which would keep the model from moving
 
         checked = {}
         for expert, tensors in given.items():

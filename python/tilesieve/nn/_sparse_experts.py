@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +11,18 @@ import torch
 from torch import Tensor
 
 from tilesieve._checkpoints import config
-from tilesieve._checkpoints.format import BLOCK
+from tilesieve._checkpoints.format import BLOCK, Projection
 from tilesieve._checkpoints.reader import Checkpoint
 from tilesieve.nn._portable_experts import PortableExperts
+from tilesieve.torch._expert_parallel import Dispatcher, Share, own_experts
 from tilesieve.torch._experts import sparse_experts
 from tilesieve.torch._workspace import Workspace
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
     from typing_extensions import Self
+
+_SETTINGS = ("num_experts", "hidden_size", "inner_size", "quantize_activations", "activation")
 
 
 class SparseExperts(PortableExperts):
@@ -35,8 +40,12 @@ class SparseExperts(PortableExperts):
         linear_beta: And the up projection by this, if it is given.
         experts: The experts that this module owns; all by default. Routes to others add nothing.
         inner: The inner channels that it owns, between multiples of 32; all by default.
+        group: A process group whose ranks share out the experts, in place of `experts`. They all call the
+            layer together, each with its own tokens, and each gets the whole layer's result for those.
         workspace: Scratch memory to share with other layers. Without one, each call allocates its own.
     """
+
+    _dispatcher: Dispatcher | None = None
 
     def __init__(
         self,
@@ -50,6 +59,7 @@ class SparseExperts(PortableExperts):
         linear_beta: float | None = None,
         experts: range | None = None,
         inner: range | None = None,
+        group: ProcessGroup | None = None,
         workspace: Workspace | None = None,
         device: torch.device | str | int | None = None,
     ) -> None:
@@ -61,7 +71,10 @@ class SparseExperts(PortableExperts):
             raise TypeError(
                 f"workspace is a {type(workspace).__name__}, but must be a tilesieve.nn.Workspace"
             )
-        experts, inner = _owned("experts", experts, num_experts, 1), _owned("inner", inner, inner_size, BLOCK)
+        experts, inner = (
+            _owned_experts(experts, group, num_experts),
+            _owned("inner", inner, inner_size, BLOCK),
+        )
         super().__init__(experts, hidden_size, inner, bool(quantize_activations), device)
         self.num_experts = num_experts
         self.inner_size = inner_size
@@ -69,6 +82,12 @@ class SparseExperts(PortableExperts):
         self.beta = float(beta)
         self.linear_beta = None if linear_beta is None else float(linear_beta)
         self.workspace = workspace
+        if group is not None:
+            self._dispatcher = Dispatcher(group)
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        return None if self._dispatcher is None else self._dispatcher.group
 
     @classmethod
     def from_pretrained(
@@ -82,10 +101,11 @@ class SparseExperts(PortableExperts):
         linear_beta: float | None = None,
         experts: range | None = None,
         inner: range | None = None,
+        group: ProcessGroup | None = None,
         workspace: Workspace | None = None,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """Reads one layer of a compressed checkpoint, and of it only the `experts` and `inner` channels.
+        """Reads one layer of a compressed checkpoint, and of it only what the module owns.
 
         `layer` is a number, or a module's name such as "model.layers.3.mlp.experts". The checkpoint's
         configuration decides the quantisation and the activation, except where they are given here.
@@ -100,7 +120,7 @@ class SparseExperts(PortableExperts):
         if activation == "situ" and linear_beta is None:
             linear_beta = config.situ_bound(checkpoint.config, "linear_beta", checkpoint.config_path)
 
-        first = _owned("experts", experts, checkpoint.expert_count(layer), 1).start
+        first = next(iter(_owned_experts(experts, group, checkpoint.expert_count(layer))), 0)
         module = cls(
             *checkpoint.layer_shape(layer, first),
             quantize_activations=quantize_activations,
@@ -109,6 +129,7 @@ class SparseExperts(PortableExperts):
             linear_beta=linear_beta,
             experts=experts,
             inner=inner,
+            group=group,
             workspace=workspace,
             device=device,
         )
@@ -121,11 +142,16 @@ class SparseExperts(PortableExperts):
 
         Args:
             x: [..., hidden_size], bfloat16.
-            topk_ids: [..., top_k], int32 or int64. An id that names no expert of this module, such as -1,
-                adds nothing.
+            topk_ids: [..., top_k], int32 or int64. An id that names no expert of this module or its group,
+                such as -1, adds nothing.
             topk_weights: [..., top_k], float32 or bfloat16.
         """
-        _check_routes(x, topk_ids, topk_weights)
+        try:
+            _check_routes(x, topk_ids, topk_weights)
+        except (TypeError, ValueError) as fault:
+            if self._dispatcher is not None:
+                self._dispatcher.refuse(self._share(), x, fault)
+            raise
         device_type = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(device_type) and x.dtype in (
             torch.float32,
@@ -138,11 +164,33 @@ class SparseExperts(PortableExperts):
         return self._run(x, topk_ids, topk_weights)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if x.ndim == 2:
+        if x.ndim != 2:
+            return self._run(*(each[None].flatten(0, -2) for each in (x, ids, weights))).view(x.shape)
+        if self._dispatcher is None:
             return sparse_experts(self._layer_arguments(x, ids, weights), self.workspace)
-        return self._run(*(each[None].flatten(0, -2) for each in (x, ids, weights))).view(x.shape)
+        run = self._dispatcher.run
+        if torch.compiler.is_dynamo_compiling():
+            run = torch.compiler.disable(run)  # as a decorator, it would import the compiler for everyone
+        return run(self._share(), x, ids, weights)
 
-    def _layer_arguments(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Any, ...]:
+    def _share(self) -> Share:
+        same = {name: getattr(self, name) for name in (*_SETTINGS, "beta", "linear_beta")}
+        return Share(
+            {**same, "inner": str(self.inner)},
+            self.num_experts,
+            self.hidden_size,
+            self._global_scales.device if self.experts else None,
+            self._buffers.get("_input_scales"),
+            self._layer_arguments(),
+            self.workspace,
+        )
+
+    def _store(self, expert: int, projections: Sequence[Projection]) -> None:
+        super()._store(expert, projections)
+        if self._dispatcher is not None:
+            self._dispatcher.scales_changed()
+
+    def _layer_arguments(self, *tokens: Tensor) -> tuple[Any, ...]:
         buffers = self._buffers  # many times quicker than attributes
         return (
             buffers["_gate_up_codes"],
@@ -163,13 +211,11 @@ class SparseExperts(PortableExperts):
             0.0 if self.linear_beta is None else self.linear_beta,
             self.experts.start,
             self.num_experts,
-            x,
-            ids,
-            weights,
+            *tokens,
         )
 
     def extra_repr(self) -> str:
-        names = ["num_experts", "hidden_size", "inner_size", "quantize_activations", "activation"]
+        names = list(_SETTINGS)
         names += ["beta", "linear_beta"] if self.activation == "situ" else []
         names += ["experts"] if len(self.experts) < self.num_experts else []
         names += ["inner"] if len(self.inner) < self.inner_size else []
@@ -180,6 +226,14 @@ def _check_size(name: str, size: int, unit: int) -> None:
     if not isinstance(size, int) or size <= 0 or size % unit:
         kind = "integer" if unit == 1 else f"multiple of {unit}"
         raise ValueError(f"{name} is {size!r}, but must be a positive {kind}")
+
+
+def _owned_experts(experts: range | None, group: ProcessGroup | None, num_experts: int) -> range:
+    if group is None:
+        return _owned("experts", experts, num_experts, 1)
+    if experts is not None:
+        raise ValueError(f"experts is {experts}, but must be None with a group, which shares them out itself")
+    return own_experts(num_experts, group)
 
 
 def _owned(name: str, part: range | None, size: int, unit: int) -> range:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilesieve.torch._library import library_for
-from tilesieve.torch._operator import Derivative, Operator, Pass
+from tilesieve.torch._operator import Call, Derivative, Operator, Pass
 from tilesieve.torch._workspace import WORKSPACES, Workspace
 
 # The library's functions take these in this order.
@@ -31,12 +31,18 @@ def _forward(*arguments: Any) -> Tensor:
     native = library_for(x)
     nbytes = native.moe_workspace(*layer)
     out: Tensor = x.new_empty(x.shape)
-    if workspace is None:
-        native.moe_forward(*layer, out, x.new_empty(nbytes, dtype=torch.uint8))
-    else:
-        with workspace._lend(nbytes, x) as scratch:
-            native.moe_forward(*layer, out, scratch)
+    run_with_scratch(native.moe_forward, layer, out, nbytes, workspace)
     return out
+
+
+def run_with_scratch(
+    function: Call, arguments: tuple[Any, ...], out: Tensor, nbytes: int, workspace: Workspace | None
+) -> None:
+    if workspace is None:
+        function(*arguments, out, out.new_empty(nbytes, dtype=torch.uint8))
+    else:
+        with workspace._lend(nbytes, out) as scratch:
+            function(*arguments, out, scratch)
 
 
 def _fake_forward(*arguments: Any) -> Tensor:
@@ -46,7 +52,7 @@ def _fake_forward(*arguments: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _refuse_gradient(*_: object) -> NoReturn:
+def refuse_gradient(*_: object) -> NoReturn:
     raise NotImplementedError(
         "tilesieve.nn.SparseExperts is for inference and has no gradient; "
         "to train what follows it, detach its inputs or run it under torch.no_grad()"
@@ -69,10 +75,10 @@ def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
 _EXPERTS = Operator(
     "sparse_experts",
     Pass(f"({_LAYER}, int? workspace) -> Tensor", _forward, _fake_forward),
-    Derivative(_save, _differentiate, jvp=_refuse_gradient),
+    Derivative(_save, _differentiate, jvp=refuse_gradient),
 )
 # torch.compile traces the backward pass in advance, so the refusal must wait inside an operator.
 _BACKWARD = Operator(
     "sparse_experts_backward",
-    Pass("(Tensor d_out, SymInt top_k) -> (Tensor, Tensor)", _refuse_gradient, _fake_backward),
+    Pass("(Tensor d_out, SymInt top_k) -> (Tensor, Tensor)", refuse_gradient, _fake_backward),
 )
