@@ -7,19 +7,13 @@ device if there is one, else to the CPU. `tokens` may be left out when a shape g
 are on the host.
 """
 
-import torch
-from torch import Tensor
+from typing import Any
 
-from tilesieve.torch._mask_arguments import (
-    Device,
-    Values,
-    Window,
-    as_tensor,
-    pick_device,
-    token_count,
-    window_sides,
-)
-from tilesieve.torch._masks import Mask, with_blocks
+import torch
+
+from tilesieve._common.builders import Builders
+from tilesieve.torch._dialect import TORCH
+from tilesieve.torch._masks import Mask
 
 __all__ = [
     "Mask",
@@ -33,183 +27,16 @@ __all__ = [
 ]
 
 
-def documents(
-    lengths: Values | None = None,
-    *,
-    offsets: Values | None = None,
-    position_ids: Values | None = None,
-    tokens: int | None = None,
-    causal: bool = True,
-    window: Window | None = None,
-    keep: Values | None = None,
-    device: Device | None = None,
-) -> Mask:
-    """Packed documents, each of which sees only itself. Give one of the first three arguments.
-
-    Args:
-        lengths: [documents] or [batch, documents]. Tokens after the last document are padding: they see
-            nothing, and nothing sees them.
-        offsets: cumulative lengths from 0, [documents + 1] or [batch, documents + 1].
-        position_ids: [tokens] or [batch, tokens]. A document starts wherever an id is not its
-            predecessor plus one.
-        tokens: the length of the sequence.
-        causal: whether a token sees only itself and earlier ones.
-        window: a sliding window within each document.
-        keep: [tokens] or [batch, tokens], false for keys that no query sees.
-        device: where the mask is used.
-    """
-    device = pick_device(device, lengths, offsets, position_ids, keep)
-    lengths_, offsets_ = as_tensor("lengths", lengths, pad="zero"), as_tensor("offsets", offsets, pad="last")
-    position_ids_, keep_ = as_tensor("position_ids", position_ids), as_tensor("keep", keep)
-    if tokens is None:
-        per_token = keep_ if position_ids_ is None else position_ids_
-        if per_token is not None:
-            tokens = per_token.shape[-1]
-        elif offsets is not None:
-            tokens = token_count("offsets", offsets, rank=1, of_row=max)
-        else:
-            tokens = token_count("lengths", lengths, rank=1, of_row=sum)
-    storage = torch.ops.tilesieve.mask_documents.default(
-        lengths_, offsets_, position_ids_, keep_, tokens, causal, *window_sides(window), device
-    )
-    return Mask(storage, tokens, tokens)
+def _build(name: str, description: tuple[Any, ...], device: torch.device) -> Any:
+    return getattr(torch.ops.tilesieve, name).default(*description, device)
 
 
-def sliding_window(
-    tokens: int,
-    window: Window,
-    *,
-    causal: bool = True,
-    global_tokens: int = 0,
-    query_length: int | None = None,
-    device: Device | None = None,
-) -> Mask:
-    """A window that slides over `tokens` keys.
+_BUILDERS = Builders(TORCH, Mask, _build, __name__)
 
-    The window does not apply to a pair whose query or key is among the first `global_tokens`; causality does.
-    """
-    queries = tokens if query_length is None else query_length
-    storage = torch.ops.tilesieve.mask_sliding_window.default(
-        tokens, queries, *window_sides(window), causal, global_tokens, pick_device(device)
-    )
-    return Mask(storage, queries, tokens)
-
-
-def prefix_lm(
-    prefix_lengths: Values, lengths: Values, *, tokens: int | None = None, device: Device | None = None
-) -> Mask:
-    """Causal documents, each starting with a prefix that the whole document sees.
-
-    Both arguments are [documents] or [batch, documents]. A document's length includes its prefix.
-    """
-    device = pick_device(device, prefix_lengths, lengths)
-    prefix_lengths_ = as_tensor("prefix_lengths", prefix_lengths, pad="zero")
-    lengths_ = as_tensor("lengths", lengths, pad="zero")
-    if tokens is None:
-        tokens = token_count("lengths", lengths, rank=1, of_row=sum)
-    storage = torch.ops.tilesieve.mask_prefix_lm.default(prefix_lengths_, lengths_, tokens, device)
-    return Mask(storage, tokens, tokens)
-
-
-def shared_prompt(groups: Values, *, tokens: int | None = None, device: Device | None = None) -> Mask:
-    """Causal groups of one prompt and several answers. An answer sees the prompt and itself.
-
-    `groups` is [groups, 1 + answers] or [batch, groups, 1 + answers]: each group is the length of its prompt,
-    then those of its answers. Lists may be ragged; in a tensor, pad with zeros.
-    """
-    device = pick_device(device, groups)
-    groups_ = as_tensor("groups", groups, pad="zero")
-    if tokens is None:
-        tokens = token_count("groups", groups, rank=2, of_row=sum)
-    storage = torch.ops.tilesieve.mask_shared_prompt.default(groups_, tokens, device)
-    return Mask(storage, tokens, tokens)
-
-
-def key_padding(
-    keep: Values | None = None,
-    *,
-    lengths: Values | None = None,
-    tokens: int | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    query_length: int | None = None,
-    device: Device | None = None,
-) -> Mask:
-    """Hide padding keys from every query. Give one of the first two arguments.
-
-    Args:
-        keep: [tokens] or [batch, tokens], bool or integer, false or 0 for padding.
-        lengths: [batch], the number of keys that come before the padding.
-        tokens: the number of keys, padding included.
-        causal: whether a query sees only the keys up to its own position. Padding counts as positions.
-        window: a sliding window.
-        query_length: the number of queries, if it is not `tokens`.
-        device: where the mask is used.
-    """
-    device = pick_device(device, keep, lengths)
-    keep_, lengths_ = as_tensor("keep", keep), as_tensor("lengths", lengths)
-    if tokens is None:
-        tokens = token_count("lengths", lengths, rank=1, of_row=max) if keep_ is None else keep_.shape[-1]
-    queries = tokens if query_length is None else query_length
-    storage = torch.ops.tilesieve.mask_key_padding.default(
-        keep_, lengths_, tokens, queries, causal, *window_sides(window), device
-    )
-    return Mask(storage, queries, tokens)
-
-
-def intervals(bounds: Tensor, *, causal: bool = False, query_length: int | None = None) -> Mask:
-    """For each key, the half-open intervals of query rows that cannot see it, as in FlashMask.
-
-    `bounds` is int32 or int64 [batch, heads, keys, columns]. With c for a key's columns, row i is hidden if:
-
-        causal, 1 column     i >= c[0]
-        causal, 2 columns    c[0] <= i < c[1]
-        otherwise, 2         i >= c[0] or i < c[1]
-        otherwise, 4         c[0] <= i < c[1] or c[2] <= i < c[3]
-
-    Bounds count rows from 0, whatever `query_length` is, and may hold any value.
-    """
-    if not isinstance(bounds, Tensor):
-        raise TypeError(f"bounds is a {type(bounds).__name__}, but must be a tensor")
-    storage = torch.ops.tilesieve.mask_intervals.default(bounds, causal, query_length, bounds.device)
-    keys = bounds.shape[2]
-    return Mask(storage, keys if query_length is None else query_length, keys)
-
-
-def blocks(
-    keep: Tensor,
-    mask: Mask | None = None,
-    *,
-    tokens: int | None = None,
-    causal: bool = False,
-    query_length: int | None = None,
-) -> Mask:
-    """Hide whole squares of 128 queries by 128 keys. Give `mask` or `tokens`.
-
-    Args:
-        keep: [batch, heads, ceil(queries / 128), ceil(keys / 128)], bool or integer, false or 0 for a hidden
-            square. A bool tensor is not copied, but read by every call that takes the mask.
-        mask: hides more pairs, and gives the lengths and the causality.
-        tokens: the number of keys.
-        causal: whether a query sees only the keys up to its own position.
-        query_length: the number of queries, if it is not `tokens`.
-    """
-    if not isinstance(keep, Tensor):
-        raise TypeError(f"keep is a {type(keep).__name__}, but must be a tensor")
-    if keep.is_floating_point() or keep.is_complex():
-        raise ValueError(f"keep is {keep.dtype}, but must be bool or an integer")
-    if keep.ndim != 4:
-        raise ValueError(
-            f"keep has shape {list(keep.shape)}, but must be [batch, heads, query blocks, key blocks]"
-        )
-    if mask is None:
-        if tokens is None:
-            raise ValueError("tokens is needed when there is no mask to give the lengths")
-        mask = sliding_window(
-            tokens, (None, None), causal=causal, query_length=query_length, device=keep.device
-        )
-    elif not isinstance(mask, Mask):
-        raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
-    elif tokens is not None or query_length is not None or causal:
-        raise ValueError("tokens, query_length or causal is given beside a mask, which carries its own")
-    return with_blocks(mask, keep.bool())
+blocks = _BUILDERS.blocks
+documents = _BUILDERS.documents
+intervals = _BUILDERS.intervals
+key_padding = _BUILDERS.key_padding
+prefix_lm = _BUILDERS.prefix_lm
+shared_prompt = _BUILDERS.shared_prompt
+sliding_window = _BUILDERS.sliding_window

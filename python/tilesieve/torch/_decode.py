@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, overload
 import torch
 from torch import Tensor
 
+from tilesieve._common.mask_arguments import Window, window_sides
 from tilesieve.torch._library import library_for
-from tilesieve.torch._mask_arguments import Window, window_sides
 from tilesieve.torch._masks import Mask
 from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
 from tilesieve.torch._operator import Derivative, Operator, Pass

@@ -1,63 +1,11 @@
-"""Tensors with a grid of tokens, [batch, *grid, heads, size], and the windows over them."""
+"""Grids of tokens and their windows, as PyTorch operators take them."""
 
-from collections.abc import Sequence
-from numbers import Integral
-from typing import Any, TypeVar
+from tilesieve._common.grid import Bools, Ints, Windows, flat, native_axes, windows_of
+from tilesieve.torch._dialect import TORCH
 
-from torch import Tensor
-
-from tilesieve.torch._operands import require_tensor
-
-T = TypeVar("T", int, bool)
-Ints = int | Sequence[int]
-Bools = bool | Sequence[bool]
-Windows = tuple[list[int], list[int], list[int], list[bool]]
+__all__ = ["Bools", "Ints", "Windows", "flat", "native_axes", "windows_of"]
 
 WINDOWS_SCHEMA = "int[] window, int[] stride, int[] dilation, bool[] causal"
 
-
-def grid_of(name: str, x: Tensor) -> tuple[int, ...]:
-    require_tensor(name, x)
-    if not 4 <= x.ndim <= 6:
-        raise ValueError(
-            f"{name} has shape {list(x.shape)}, but must be [batch, *grid, heads, size] with 1 to 3 grid axes"
-        )
-    return x.shape[1:-2]
-
-
-def require_grid(name: str, x: Tensor, grid: tuple[int, ...]) -> None:
-    """The library sees the grid flattened, so it could not tell 2 x 3 from 3 x 2."""
-    if grid_of(name, x) != grid:
-        raise ValueError(f"{name} has the grid {list(x.shape[1:-2])}, but must have {list(grid)}")
-
-
-def per_axis(name: str, value: Any, axes: int, kind: type[T]) -> list[T]:
-    if type(value) is kind:  # the checks below are slow
-        return [value] * axes
-    values = list(value) if isinstance(value, Sequence) else [value] * axes
-    if not all(isinstance(each, (int, Integral)) for each in values):
-        raise TypeError(f"{name} is {value}, but must be of type {kind.__name__}, or a sequence of them")
-    if len(values) != axes:
-        raise ValueError(
-            f"{name} is {value}, but must be one value, or one for each of the grid's {axes} axes"
-        )
-    return [kind(each) for each in values]
-
-
-def windows_of(axes: int, window: Ints, stride: Ints, dilation: Ints, causal: Bools) -> Windows:
-    return (
-        per_axis("window", window, axes, int),
-        per_axis("stride", stride, axes, int),
-        per_axis("dilation", dilation, axes, int),
-        per_axis("causal", causal, axes, bool),
-    )
-
-
-def native_axes(x: Tensor, *windows: Sequence[int]) -> list[int]:
-    """The axes of x's grid, as the library takes them."""
-    return [number for axis in zip(x.shape[1:-2], *windows, strict=True) for number in axis]
-
-
-def flat(x: Tensor) -> Tensor:
-    """[batch, tokens, heads, size]: a view, unless the grid's axes are cropped or out of order."""
-    return x.flatten(1, -3)
+grid_of = TORCH.grid_of
+require_grid = TORCH.require_grid

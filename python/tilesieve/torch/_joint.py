@@ -1,14 +1,15 @@
 """Attention over visual and text tokens together, as in diffusion transformers."""
 
-import torch
 from torch import Tensor
 
 from tilesieve import masks
+from tilesieve._common.joint import check_text
 from tilesieve.torch._attention import attention
+from tilesieve.torch._dialect import TORCH
 from tilesieve.torch._grid import Bools, Ints, flat, grid_of, require_grid
 from tilesieve.torch._merge import merge_attentions
 from tilesieve.torch._neighborhood import neighborhood_attention
-from tilesieve.torch._operands import Descale, autocast, autocast_dtype, require_tensor
+from tilesieve.torch._operands import Descale, autocast, autocast_dtype
 
 
 def joint_attention(
@@ -41,7 +42,7 @@ def joint_attention(
     grid = grid_of("q", q)
     require_grid("k", k, grid)
     require_grid("v", v, grid)
-    _check_text(q, k, v, text_q, text_k, text_v, text_mask)
+    check_text(TORCH, q, k, v, text_q, text_k, text_v, text_mask)
     if (dtype := autocast_dtype(q)) is not None:  # each is used twice
         k, v, text_q, text_k, text_v = (autocast(x, dtype) for x in (k, v, text_q, text_k, text_v))
 
@@ -67,26 +68,3 @@ def joint_attention(
         text_q, text_k, text_v, mask, scale=scale, descale=descale, return_lse=True
     )
     return out, merge_attentions([visual_out, text_out], [visual_lse, text_lse])[0]
-
-
-def _check_text(
-    q: Tensor, k: Tensor, v: Tensor, text_q: Tensor, text_k: Tensor, text_v: Tensor, text_mask: Tensor | None
-) -> None:
-    """The operators would find most of these faults too, but under their own arguments' names."""
-    for name, text in ("text_q", text_q), ("text_k", text_k), ("text_v", text_v):
-        require_tensor(name, text)
-        if text.ndim != 4:
-            raise ValueError(f"{name} has shape {list(text.shape)}, but must be [batch, text, heads, size]")
-    batch, queries, keys = q.shape[0], text_q.shape[1], text_k.shape[1]
-    for name, x, shape in (
-        ("text_q", text_q, (batch, queries, *q.shape[-2:])),
-        ("text_k", text_k, (batch, keys, *k.shape[-2:])),
-        ("text_v", text_v, (batch, keys, *v.shape[-2:])),
-        ("text_mask", text_mask, (batch, keys)),
-    ):
-        if x is not None:
-            require_tensor(name, x)
-            if x.shape != shape:
-                raise ValueError(f"{name} has shape {list(x.shape)}, but must be {list(shape)}")
-    if text_mask is not None and text_mask.dtype != torch.bool:
-        raise ValueError(f"text_mask has dtype {text_mask.dtype}, but must be bool")

@@ -5,23 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, empty_like
 
+from tilesieve._common.norms import NormPasses
 from tilesieve.torch._library import library_for
 from tilesieve.torch._operator import Derivative, Operator, Pass
 
 _Gradients = tuple[Tensor | None, ...]
-
-_MOST_AXES = 5  # the library follows four unrelated strides from row to row
-
-
-def _readable(x: Tensor) -> Tensor:
-    """`x`, or a copy if the library cannot follow its strides."""
-    if x.is_contiguous():
-        return x
-    if x.stride(-1) != 1 and x.shape[-1] != 1:
-        return x.contiguous()
-    if x.ndim > _MOST_AXES:
-        return x.flatten(0, -_MOST_AXES).view(x.shape)
-    return x
 
 
 def _new_like(x: Tensor) -> Tensor:
@@ -38,34 +26,6 @@ def _fake_like(x: Tensor, *inputs: object) -> Tensor:
 
 def _fake_gradients(*tensors: Tensor | None) -> _Gradients:
     return tuple(None if x is None else x.new_empty(x.shape) for x in tensors)
-
-
-def _rms(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    out = _new_like(x)
-    library_for(x).rms_norm_forward(_readable(x), None if weight is None else weight.contiguous(), eps, out)
-    return out
-
-
-def _add_rms(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    out, total = _new_like(x), _new_like(x)
-    weight = None if weight is None else weight.contiguous()
-    library_for(x).add_rms_norm_forward(_readable(x), _readable(residual), weight, eps, out, total)
-    return out, total
-
-
-def _rms_gradients(
-    x: Tensor, weight: Tensor | None, eps: float, d_out: Tensor, d_sum: Tensor | None, weight_gradient: bool
-) -> _Gradients:
-    native, d_x = library_for(x), _new_like(x)
-    d_weight = workspace = None
-    if weight is not None:
-        weight = weight.contiguous()
-        if weight_gradient:
-            d_weight = _new_like(weight)
-            workspace = x.new_empty(native.rms_norm_backward_workspace(x), dtype=torch.uint8)
-    d_sum = None if d_sum is None else _readable(d_sum)
-    native.rms_norm_backward(_readable(x), weight, eps, _readable(d_out), d_sum, d_x, d_weight, workspace)
-    return d_x, d_weight
 
 
 def _fake_rms_gradients(x: Tensor, weight: Tensor | None, *rest: Any) -> _Gradients:
@@ -99,55 +59,6 @@ def _differentiate_add_rms(ctx: Any, d_out: Tensor | None, d_sum: Tensor | None)
     return d_x, d_x, d_weight, None
 
 
-def _readable_poly(
-    x: Tensor,
-    mul: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    scores: Tensor | None,
-    offsets: Tensor | None,
-    ids: Tensor | None,
-    expert_map: Tensor | None,
-    first_expert: int,
-    eps: float,
-    clamp: float | None,
-) -> tuple[Any, ...]:
-    return (
-        _readable(x),
-        None if mul is None else _readable(mul),
-        weight.contiguous(),
-        bias.contiguous(),
-        None if scores is None else scores.contiguous(),
-        None if offsets is None else offsets.contiguous(),
-        None if ids is None else ids.contiguous(),
-        None if expert_map is None else expert_map.contiguous(),
-        first_expert,
-        eps,
-        clamp,
-    )
-
-
-def _poly(*inputs: Any) -> Tensor:
-    out = _new_like(inputs[0])
-    library_for(out).poly_norm_forward(*_readable_poly(*inputs), True, out)
-    return out
-
-
-def _poly_gradients(
-    d_out: Tensor, parameter_gradients: bool, score_gradient: bool, *inputs: Any
-) -> _Gradients:
-    x, mul, weight, bias, scores = inputs[:5]
-    native = library_for(x)
-    d_weight = d_bias = workspace = None
-    if parameter_gradients:
-        d_weight, d_bias = _new_like(weight), _new_like(bias)
-        workspace = x.new_empty(native.poly_norm_backward_workspace(x), dtype=torch.uint8)
-    d_mul = None if mul is None else _new_like(mul)
-    gradients = _new_like(x), d_mul, d_weight, d_bias, _new_like(scores) if score_gradient else None
-    native.poly_norm_backward(*_readable_poly(*inputs), _readable(d_out), *gradients, workspace)
-    return gradients
-
-
 def _fake_poly_gradients(
     _: Tensor, parameter_gradients: bool, score_gradient: bool, *inputs: Any
 ) -> _Gradients:
@@ -169,16 +80,18 @@ def _differentiate_poly(ctx: Any, d_out: Tensor) -> _Gradients:
     return *gradients, None, None, None, None, None, None
 
 
+_PASSES = NormPasses(library_for, _new_like, torch.uint8)
+
 RMS = Operator(
     "rms_norm",
-    Pass("(Tensor x, Tensor? weight, float eps) -> Tensor", _rms, _fake_like),
+    Pass("(Tensor x, Tensor? weight, float eps) -> Tensor", _PASSES.rms, _fake_like),
     Derivative(_save_rms, _differentiate_rms),
 )
 ADD_RMS = Operator(
     "add_rms_norm",
     Pass(
         "(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)",
-        _add_rms,
+        _PASSES.add_rms,
         lambda *inputs: (_fake_like(*inputs), _fake_like(*inputs)),
     ),
     Derivative(_save_add_rms, _differentiate_add_rms),
@@ -188,7 +101,7 @@ _RMS_BACKWARD = Operator(
     Pass(
         "(Tensor x, Tensor? weight, float eps, Tensor d_out, Tensor? d_sum, bool weight_gradient)"
         " -> (Tensor, Tensor?)",
-        _rms_gradients,
+        _PASSES.rms_gradients,
         _fake_rms_gradients,
     ),
 )
@@ -200,7 +113,7 @@ _POLY_INPUTS = (
 )
 POLY = Operator(
     "poly_norm",
-    Pass(f"({_POLY_INPUTS}) -> Tensor", _poly, _fake_like),
+    Pass(f"({_POLY_INPUTS}) -> Tensor", _PASSES.poly, _fake_like),
     Derivative(_save_poly, _differentiate_poly),
 )
 _POLY_BACKWARD = Operator(
@@ -208,7 +121,7 @@ _POLY_BACKWARD = Operator(
     Pass(
         f"(Tensor d_out, bool parameter_gradients, bool score_gradient, {_POLY_INPUTS})"
         " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-        _poly_gradients,
+        _PASSES.poly_gradients,
         _fake_poly_gradients,
     ),
 )

@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tilesieve.torch._dialect import TORCH
 from tilesieve.torch._norm_operators import ADD_RMS, POLY, RMS
-from tilesieve.torch._operands import require_tensor, wide_dtype
+from tilesieve.torch._operands import require_tensor
 
 T = TypeVar("T")
+
+_widened = TORCH.widened
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
@@ -133,12 +136,6 @@ def grouped_poly_norm(
         scores = _widened(x, scores)
     out: Tensor = call(x, mul, weight, bias, scores, offsets, ids, expert_map, first_expert, eps, clamp)
     return out
-
-
-def _widened(x: Tensor, operand: Tensor) -> Tensor:
-    """`operand` in the type of the arithmetic on `x`. Integers are left for the library to refuse."""
-    dtype = wide_dtype(x)
-    return operand if operand.dtype is dtype or not operand.is_floating_point() else operand.to(dtype)
 
 
 def _both_beside(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,14 +7,14 @@ input is the same operator with the incoming gradient in the result's place. So 
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tilesieve._common.bias import bias_of_slots, check_bias
+from tilesieve.torch._dialect import TORCH
 from tilesieve.torch._grid import (
     WINDOWS_SCHEMA,
     Bools,
     Ints,
-    Windows,
     flat,
     grid_of,
     native_axes,
@@ -22,7 +22,7 @@ from tilesieve.torch._grid import (
     windows_of,
 )
 from tilesieve.torch._library import library_for
-from tilesieve.torch._operands import autocast, autocast_dtype, require_tensor, wide_dtype
+from tilesieve.torch._operands import autocast, autocast_dtype, wide_dtype
 from tilesieve.torch._operator import Derivative, Operator, Pass
 
 
@@ -46,11 +46,13 @@ def neighborhood_scores(
     require_grid("k", k, grid)
     windows = windows_of(len(grid), window, stride, dilation, causal)
     if bias is not None:
-        _check_bias(bias, q, windows[0])
+        check_bias(TORCH, bias, q, windows[0])
     if (dtype := autocast_dtype(q)) is not None:
         q, k = autocast(q, dtype), autocast(k, dtype)
     scores = _call(q, k, None, _is_heads_first(q), -math.inf, *windows)
-    return scores if bias is None else scores.add_(_bias_of_slots(bias.to(wide_dtype(q)), grid, windows))
+    return (
+        scores if bias is None else scores.add_(bias_of_slots(TORCH, bias.to(wide_dtype(q)), grid, windows))
+    )
 
 
 def neighborhood_sum(
@@ -73,39 +75,6 @@ def neighborhood_sum(
 
 def _is_heads_first(x: Tensor) -> bool:
     return bool(x.stride(-2) > x.stride(-3))
-
-
-def _check_bias(bias: Tensor, q: Tensor, window: list[int]) -> None:
-    require_tensor("bias", bias)
-    shape = [q.shape[-2], *(2 * each - 1 for each in window)]
-    if list(bias.shape) != shape:
-        raise ValueError(f"bias has shape {list(bias.shape)}, but must be {shape}")
-    if not bias.is_floating_point() or bias.device != q.device:
-        raise ValueError(
-            f"bias is {bias.dtype} on {bias.device}, but must have a floating dtype, on {q.device}"
-        )
-
-
-def _bias_of_slots(bias: Tensor, grid: tuple[int, ...], windows: Windows) -> Tensor:
-    """[*grid, heads, slots]. One axis is picked at a time, which keeps the indices small."""
-    bias = torch.nn.functional.pad(bias, (0, 1) * len(grid))  # an entry for the slots past a causal end
-    for axis in reversed(range(len(grid))):
-        entries = _bias_entries(grid[axis], *(each[axis] for each in windows), device=bias.device)
-        bias = bias.index_select(1 + axis, entries.flatten()).unflatten(1 + axis, entries.shape)
-    return bias.permute(*range(1, bias.ndim, 2), *range(0, bias.ndim, 2)).flatten(len(grid) + 1)
-
-
-def _bias_entries(
-    length: int, window: int, stride: int, dilation: int, causal: Any, *, device: torch.device
-) -> Tensor:
-    """[length, window], along one axis. It follows WindowAxis::keys_of."""
-    position = torch.arange(length, device=device)[:, None]
-    query = position // dilation
-    last_start = query + (length - 1 - position) // dilation + 1 - window
-    lead = window - stride if causal else window // 2 - stride // 2
-    start = (query // stride * stride - lead).clamp_min(0).minimum(last_start)
-    offsets = start - query + torch.arange(window, device=device)
-    return (offsets.masked_fill(offsets > 0, window) if causal else offsets) + (window - 1)
 
 
 def _empty_result(

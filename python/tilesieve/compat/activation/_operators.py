@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from tilesieve._common.norms import readable
 from tilesieve.compat.activation import _functions
 from tilesieve.compat.activation._namespace import composite, operator
 from tilesieve.torch._library import library_for
-from tilesieve.torch._norm_operators import _readable
 
 _POLY = "Tensor weight, Tensor bias, float eps"
 _NO_EXPERTS = (None, None, None, None, 0)  # scores, offsets, ids, expert_map and first_expert
 
 
 def _dense(x: Tensor, mul: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> tuple[object, ...]:
-    mul = None if mul is None else _readable(mul)
-    return _readable(x), mul, weight.contiguous(), bias.contiguous(), *_NO_EXPERTS, eps, None
+    mul = None if mul is None else readable(mul)
+    return readable(x), mul, weight.contiguous(), bias.contiguous(), *_NO_EXPERTS, eps, None
 
 
 def _forward(out: Tensor, x: Tensor, mul: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> None:
@@ -39,7 +39,7 @@ def _backward(
     workspace = x.new_empty(native.poly_norm_backward_workspace(x), dtype=torch.uint8)
     gradients = d_x, d_mul, d_weight, d_bias
     native.poly_norm_backward(
-        *_dense(x, mul, weight, bias, eps), _readable(d_out), *gradients, None, workspace
+        *_dense(x, mul, weight, bias, eps), readable(d_out), *gradients, None, workspace
     )
     increment_version([each for each in gradients if each is not None])
 
@@ -87,7 +87,7 @@ def _grouped_poly_norm_forward(
     if top_k < 1 or topk_ids.numel() % top_k != 0:
         raise ValueError(f"top_k is {top_k}, but must be positive and divide the {topk_ids.numel()} topk_ids")
     out = x.new_empty(x.shape)
-    operands = _readable(x), _readable(mul), weight.contiguous(), bias.contiguous()
+    operands = readable(x), readable(mul), weight.contiguous(), bias.contiguous()
     routing = None, topk_ids.contiguous(), None if expert_map is None else expert_map.contiguous(), 0
     clamp = _functions.clamp_or_none(hidden_clamp)
     library_for(x).poly_norm_forward(*operands, None, *routing, eps, clamp, False, out)

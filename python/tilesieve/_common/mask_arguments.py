@@ -1,25 +1,24 @@
-"""Turns what people pass to a mask builder into what its operator takes."""
+"""Turns what people pass to a mask builder into what the library takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-import torch
-from torch import Tensor
+from tilesieve._common.dialect import Dialect, Tensor
 
-Values: TypeAlias = Tensor | Sequence[Any]  # a tensor, or nested lists of integers
-Device: TypeAlias = torch.device | str | int
+Values: TypeAlias = Any  # a tensor, or nested lists of integers
+Device: TypeAlias = Any  # whatever names one in the framework
 Window: TypeAlias = int | tuple[int | None, int | None]  # both sides, or (left, right)
 
 _Pad: TypeAlias = Literal["zero", "last"]
 
 
-def pick_device(device: Device | None, *arguments: Values | None) -> torch.device:
+def pick_device(dialect: Dialect, device: Device | None, *arguments: Values | None) -> Device:
     if device is not None:
-        return torch.device(device)
-    devices = [each.device for each in arguments if isinstance(each, Tensor)]
+        return dialect.device(device)
+    devices = [each.device for each in arguments if isinstance(each, dialect.tensor_type)]
     if devices:
         return next((each for each in devices if each.type != "cpu"), devices[0])
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return dialect.device()
 
 
 def window_sides(window: Window | None) -> tuple[int | None, int | None]:
@@ -30,28 +29,30 @@ def window_sides(window: Window | None) -> tuple[int | None, int | None]:
     return window[0], window[1]
 
 
-def as_tensor(name: str, values: Values | None, pad: _Pad | None = None) -> Tensor | None:
+def as_tensor(dialect: Dialect, name: str, values: Values | None, pad: _Pad | None = None) -> Tensor | None:
     """Lists become a CPU tensor, with short rows filled up as `pad` says."""
-    if values is None or (isinstance(values, Tensor) and values.ndim > 0):
+    if values is None or (isinstance(values, dialect.tensor_type) and values.ndim > 0):
         return values
     if not _is_list(values):
         raise TypeError(f"{name} is {values!r}, but must be a list or a tensor with at least one axis")
     try:
         if pad is not None and _is_nested(values):
             values = _padded(values, _extents([values]), pad)
-        tensor = torch.tensor(values, device="cpu")
+        tensor = dialect.host_tensor(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must hold integers, in lists nested to one depth: {error}") from error
-    return tensor if tensor.numel() else tensor.long()  # an empty list would be float32
+    return tensor.long() if 0 in tensor.shape else tensor  # an empty list would be float32
 
 
-def token_count(name: str, values: Values | None, rank: int, of_row: Callable[[list[int]], int]) -> int:
+def token_count(
+    dialect: Dialect, name: str, values: Values | None, rank: int, of_row: Callable[[list[int]], int]
+) -> int:
     """The tokens of the longest batch entry. One entry has `rank` axes, and `of_row` counts its tokens.
 
-    Values that make no sense give some count all the same, so that the operator gets to name the fault.
+    Values that make no sense give some count all the same, so that the library gets to name the fault.
     """
-    if isinstance(values, Tensor):
-        if not values.is_cpu or torch.compiler.is_compiling():
+    if isinstance(values, dialect.tensor_type):
+        if values.device.type != "cpu" or dialect.is_compiling():
             raise ValueError(
                 f"tokens is needed when {name} is a tensor on a GPU or under torch.compile, "
                 "since reading it would wait for the device"

@@ -1,0 +1,1 @@
+"""What the PyTorch and Paddle front ends share. Nothing here imports a framework."""
