@@ -1,6 +1,4 @@
 import inspect
-import sys
-import types
 
 import pytest
 import torch
@@ -164,11 +162,6 @@ def test_group_of_one_acts_as_none():
     assert flashmask_attention(*inputs(), group=alone).equal(flashmask_attention(*inputs()))
 
 
-def test_larger_group_is_refused():
-    with pytest.raises(NotImplementedError, match="group has 2 ranks"):
-        flashmask_attention(*inputs(), group=torch.distributed.ProcessGroup(0, 2))
-
-
 def indices_of(*shape, dtype=torch.int32):
     return {"startend_row_indices": torch.zeros(shape, dtype=dtype)}
 
@@ -228,10 +221,6 @@ def test_dispatcher_passes_arguments_on_untranslated():
         flashmask.flashmask_attention(q, k, v, return_softmax_lse=True)
 
 
-def test_dispatcher_refuses_other_types(monkeypatch):
-    with pytest.raises(TypeError, match=r"query must be a torch\.Tensor, got list"):
+def test_dispatcher_refuses_other_types():
+    with pytest.raises(TypeError, match=r"query must be a torch\.Tensor or a paddle\.Tensor, got list"):
         flashmask.flashmask_attention([], [], [])
-    paddle = types.SimpleNamespace(Tensor=type("Tensor", (), {}))
-    monkeypatch.setitem(sys.modules, "paddle", paddle)
-    with pytest.raises(NotImplementedError, match=r"paddle\.Tensor"):
-        flashmask.flashmask_attention(paddle.Tensor(), paddle.Tensor(), paddle.Tensor())

@@ -13,7 +13,7 @@ from tilesieve.compat.flashmask.cute.interface import (
     _flash_attn_fwd,
     _flash_attn_fwd_combine,
 )
-from tilesieve.compat.flashmask.cute.ops import bwd
+from tilesieve.torch._dialect import TORCH
 
 PAGE, CAPACITY, USED = 16, 160, (149, 37)
 FORMS = [(False, None), (True, None), (True, 1), (True, 2), (False, 2), (False, 4)]
@@ -85,7 +85,7 @@ def test_the_library_is_told_whether_to_be_deterministic(monkeypatch, determinis
 
     q, k, v = qkv()
     out, lse = _flash_attn_fwd(q, k, v)
-    monkeypatch.setattr(bwd, "library_for", lambda _: Spy)
+    monkeypatch.setattr(TORCH, "library_for", lambda _: Spy)
     _flash_attn_bwd(q, k, v, out, out, lse, deterministic=deterministic)
     assert told == [deterministic]
 
@@ -200,7 +200,6 @@ META = SeqlenMeta(torch.ones(BATCH, dtype=torch.int32))
         ({"block_sparse_tensors": ()}, "block_sparse_tensors"),
         ({"block_bos": LOGITS}, "block_bos"),
         ({"block_list": LOGITS}, "block_list"),
-        ({"group": torch.distributed.ProcessGroup(0, 2)}, "2 ranks"),
         ({"block_logit": LOGITS, "block_size": 8}, "block_size"),
         ({"block_logit": LOGITS, "seqlen_meta": META}, "block_logit .* seqlen_meta"),
         ({"startend_row_indices": INDICES, "window_size_right": 0}, "startend_row_indices .* window"),
@@ -237,7 +236,7 @@ def test_invalid_input_raises_assertion_error(options, message):
 def test_the_other_calls_refuse_bad_input_too():
     q, k, v = qkv()
     out, lse = _flash_attn_fwd(q, k, v)
-    with pytest.raises(AssertionError, match="lse has shape"):
+    with pytest.raises(AssertionError, match="lse must be"):
         _flash_attn_bwd(q, k, v, out, out, lse.mT)
     with pytest.raises(AssertionError, match=r"flashmask_info must be a torch\.Tensor"):
         _flash_attn_bwd(q, k, v, out, out, lse, object())

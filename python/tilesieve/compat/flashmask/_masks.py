@@ -1,30 +1,32 @@
 """FlashMask's ways to hide pairs, as Tilesieve's masks."""
 
-import torch
-from torch import Tensor
+from typing import Any
 
-from tilesieve import masks
-from tilesieve.compat.flashmask._arguments import check_exactly, check_indices
+from tilesieve._common.dialect import Dialect, Tensor
+from tilesieve._common.mask import BLOCK, PreparedMask
+from tilesieve.compat.flashmask._arguments import check_axes, check_exactly, check_indices
+from tilesieve.compat.flashmask._frameworks import front_end
 
 Sides = tuple[int | None, int | None]  # a window as Tilesieve counts it
 
-_BLOCK = 128
 
-
-def column_mask(indices: Tensor, q: Tensor, k: Tensor, causal: bool) -> masks.Mask:
+def column_mask(dialect: Dialect, indices: Tensor, q: Tensor, k: Tensor, causal: bool, group: Any) -> Any:
     batch, keys, kv_heads, _ = k.shape
-    check_indices(indices, batch, kv_heads, keys, causal)
-    return masks.intervals(indices, causal=causal, query_length=q.shape[1])
+    if group is not None:  # the ranks count their keys together
+        check_axes(dialect, "startend_row_indices", indices, 4)
+        keys = indices.shape[2]
+    check_indices(dialect, indices, batch, kv_heads, keys, causal)
+    return front_end(dialect).masks.intervals(indices, causal=causal, query_length=q.shape[1])
 
 
 def column_mask_of_cache(
-    indices: Tensor, q: Tensor, kv_heads: int, capacity: int, causal: bool
-) -> masks.Mask:
+    dialect: Dialect, indices: Tensor, q: Tensor, kv_heads: int, capacity: int, causal: bool
+) -> Any:
     """The intervals alone, since causality counts from each used length and a mask's from the capacity."""
-    check_indices(indices, len(q), kv_heads, capacity, causal)
+    check_indices(dialect, indices, len(q), kv_heads, capacity, causal)
     if causal:  # a form that is not causal has twice the bounds, and zeros there hide nothing
-        indices = torch.nn.functional.pad(indices, (0, indices.shape[3]))
-    return masks.intervals(indices, query_length=q.shape[1])
+        indices = dialect.module.cat([indices, dialect.module.zeros_like(indices)], 3)
+    return front_end(dialect).masks.intervals(indices, query_length=q.shape[1])
 
 
 def window_side(name: str, reach: int | None) -> int | None:
@@ -36,11 +38,15 @@ def window_side(name: str, reach: int | None) -> int | None:
     return reach + 1
 
 
-def window_mask(sides: Sides, q: Tensor, k: Tensor, causal: bool) -> masks.Mask:
-    return masks.sliding_window(k.shape[1], sides, causal=causal, query_length=q.shape[1], device=q.device)
+def window_mask(dialect: Dialect, sides: Sides, q: Tensor, k: Tensor, causal: bool) -> Any:
+    return front_end(dialect).masks.sliding_window(
+        k.shape[1], sides, causal=causal, query_length=q.shape[1], device=q.device
+    )
 
 
-def with_block_mask(mask: masks.Mask, block_mask: Tensor, q: Tensor) -> masks.Mask:
-    squares = [(length + _BLOCK - 1) // _BLOCK for length in (mask.query_length, mask.key_length)]
-    check_exactly("block_mask", block_mask, (len(q), mask.heads, *squares), torch.int32, q.device)
-    return masks.blocks(block_mask, mask)
+def with_block_mask(dialect: Dialect, mask: PreparedMask, block_mask: Tensor, q: Tensor) -> Any:
+    squares = [(length + BLOCK - 1) // BLOCK for length in (mask.query_length, mask.key_length)]
+    check_exactly(
+        dialect, "block_mask", block_mask, (len(q), mask.heads, *squares), dialect.module.int32, q.device
+    )
+    return front_end(dialect).masks.blocks(block_mask, mask)

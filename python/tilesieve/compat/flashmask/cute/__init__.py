@@ -1,1 +1,1 @@
-"""FlashMask's low-level calls, on PyTorch tensors."""
+"""FlashMask's low-level calls, on the tensors of either framework."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from tilesieve._common.dialect import Tensor
 
 __all__ = ["SeqlenMeta"]
 

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import Any
 
-from tilesieve.compat.flashmask._arguments import check_axes, check_group, check_inputs, invalid_input_asserts
+from tilesieve._common.dialect import Dialect, Tensor
+from tilesieve.compat.flashmask._arguments import (
+    check_axes,
+    check_exactly,
+    check_inputs,
+    dialect_asserted,
+    invalid_input_asserts,
+)
+from tilesieve.compat.flashmask._group import (
+    backward_over,
+    check_over_group,
+    checking,
+    several_ranks,
+)
 from tilesieve.compat.flashmask._masks import column_mask
-from tilesieve.torch._library import library_for
-from tilesieve.torch._operands import wide_dtype
 
 __all__ = ["_flash_attn_bwd"]
 
 _SHARING_SIZES = ((512, 512), (576, 512))
 
 
-@torch.no_grad()
 def _flash_attn_bwd(
     q: Tensor,
     k: Tensor,
@@ -43,7 +52,7 @@ def _flash_attn_bwd(
     deterministic: bool = False,
     kv_postprocess_start: int | None = None,
     kv_postprocess_end: int | None = None,
-    group: torch.distributed.ProcessGroup | None = None,
+    group: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Return the gradients of q, k, v and the sink.
 
@@ -53,37 +62,67 @@ def _flash_attn_bwd(
 
     Args:
         flashmask_info: the forward pass's `startend_row_indices`.
-        deterministic: give the same bits on every run, as `torch.use_deterministic_algorithms` also demands.
+        deterministic: give the same bits on every run, as the framework's own flag also demands.
     """
-    check_group(group)
-    with invalid_input_asserts():
-        check_inputs(q, k, v)
-        for name, tensor, axes in ("out", out, 4), ("dout", dout, 4), ("lse", lse, 3):
-            check_axes(name, tensor, axes)
-        storage, lengths, sink = None, (0, 0), None
+    dialect, group = dialect_asserted("q", q), several_ranks(group)
+    with checking(dialect, group, q):
+        check_inputs(dialect, q, k, v)
+        batch, queries, heads, _ = q.shape
+        for name, tensor in ("out", out), ("dout", dout):
+            check_exactly(dialect, name, tensor, (batch, queries, heads, v.shape[3]), q.dtype, q.device)
+        check_exactly(dialect, "lse", lse, (batch, heads, queries), dialect.wide_dtype(q), q.device)
+        if group is not None:
+            check_over_group(causal, flashmask_info)
+        mask = sink = None
         if flashmask_info is not None:
-            check_axes("flashmask_info", flashmask_info, 4)
-            mask = column_mask(flashmask_info, q, k, causal)
-            storage, lengths, causal = mask._storage, (mask.query_length, mask.key_length), False
+            check_axes(dialect, "flashmask_info", flashmask_info, 4)
+            mask, causal = column_mask(dialect, flashmask_info, q, k, causal, group), False
         if learnable_sink is not None:
-            check_axes("learnable_sink", learnable_sink, 1)
-            sink = learnable_sink.to(wide_dtype(q)) if learnable_sink.is_floating_point() else learnable_sink
+            check_axes(dialect, "learnable_sink", learnable_sink, 1)
+            sink = dialect.widened(q, learnable_sink.detach())
 
-        dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-        dsink = None if sink is None else sink.new_empty(sink.shape)
-        # The operator takes its determinism from a flag that all threads share, so this calls the library.
-        unused_tensors, unused_options = [None] * 4, [None] * 2  # blocks and descales; softcap and maxima
-        inputs = q, k, v, sink, storage, *unused_tensors, *lengths, causal, softmax_scale, *unused_options
-        deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-        arguments = *inputs, out, lse, dout, None, dq, dk, dv, dsink, deterministic
-        native = library_for(q)
-        scratch = q.new_empty(native.attention_backward_workspace(*arguments), dtype=torch.uint8)
-        native.attention_backward(*arguments, scratch)
-
+    call = (
+        (q, k, v, sink),
+        mask,
+        causal,
+        softmax_scale,
+        (out, lse),
+        dout,
+        deterministic or dialect.is_deterministic(),
+    )
+    with dialect.module.no_grad(), dialect.without_autocast(q):
+        dq, dk, dv, dsink = (
+            _backward(dialect, *call) if group is None else backward_over(dialect, group, *call)
+        )
     if _shares_kv(k, v):
-        dk[..., : v.shape[3]] += dv
+        size = v.shape[3]
+        both = dialect.widened(q, dk[..., :size]) + dialect.widened(q, dv)  # Paddle's CPU adds no halves
+        dk[..., :size] = both.to(dk.dtype)
         dv.zero_()
-    return dq, dk, dv, None if dsink is None else dsink.to(learnable_sink)
+    return dq, dk, dv, None if learnable_sink is None else dsink.to(learnable_sink.dtype)
+
+
+def _backward(
+    dialect: Dialect,
+    operands: tuple[Tensor, ...],
+    mask: Any,
+    causal: bool,
+    scale: float | None,
+    results: tuple[Tensor, Tensor],
+    d_out: Tensor,
+    deterministic: bool,
+) -> list[Tensor]:
+    """The operator takes its determinism from a flag that all threads share, so this calls the library."""
+    storage, *lengths = (mask._storage, mask.query_length, mask.key_length) if mask else (None, 0, 0)
+    unused_tensors, unused_options = [None] * 4, [None] * 2  # blocks and descales; softcap and maxima
+    inputs = *operands, storage, *unused_tensors, *lengths, causal, scale, *unused_options
+    gradients = [None if x is None else x.new_empty(x.shape) for x in operands]
+    arguments = *inputs, *results, d_out, None, *gradients, deterministic
+    native = dialect.library_for(d_out)
+    with invalid_input_asserts():
+        scratch = d_out.new_empty(native.attention_backward_workspace(*arguments), dtype=dialect.uint8)
+        native.attention_backward(*arguments, scratch)
+    return gradients
 
 
 def _shares_kv(k: Tensor, v: Tensor) -> bool:

@@ -1,16 +1,14 @@
 """Scratch memory for the forward pass, and the calls that it is meant for."""
 
-import torch
-from torch import Tensor
-
-from tilesieve.compat.flashmask._arguments import invalid_input_asserts
-from tilesieve.nn import Workspace
+from tilesieve._common.dialect import Tensor
+from tilesieve.compat.flashmask._arguments import dialect_asserted
+from tilesieve.compat.flashmask._frameworks import front_end
 
 __all__ = ["FwdWorkspace"]
 
 
 class FwdWorkspace:
-    """Holds the scratch of calls with a `SeqlenMeta`, from the first one on.
+    """Holds the scratch of PyTorch calls with a `SeqlenMeta`, from the first one on.
 
     The limits size nothing here. A call beyond them is still refused, so that code which runs here runs on
     FlashMask too.
@@ -31,16 +29,14 @@ class FwdWorkspace:
         num_vecs: int | None = None,
         mask_heads: int | None = None,
     ) -> None:
-        with invalid_input_asserts():
-            if not isinstance(ref, Tensor):
-                raise TypeError(f"ref must be a torch.Tensor, got {type(ref).__name__}")
+        dialect = dialect_asserted("ref", ref)
         self.dtype = ref.dtype
         self.max_batch, self.max_seqlen_q, self.max_seqlen_k = max_batch, max_seqlen_q, max_seqlen_k
         self.num_heads, self.num_heads_kv = num_heads, num_heads_kv
         self.head_dim, self.head_dim_v = head_dim, head_dim_v or head_dim
         self.max_splits, self.num_vecs, self.mask_heads = max_splits, num_vecs, mask_heads or num_heads
-        self.num_splits_dynamic = ref.new_ones(max_batch, dtype=torch.int32)
-        self._scratch = Workspace()
+        self.num_splits_dynamic = ref.new_ones([max_batch], dtype=dialect.module.int32)
+        self._scratch = front_end(dialect).nn.Workspace() if dialect.name == "torch" else None
 
     def plan(
         self,
