@@ -6,6 +6,7 @@
 #   make build        build incrementally; then run, say, .venv/bin/python -m pytest tests/masks
 #                     Python files and kernels are read live, so only host C++ needs a rebuild
 #   make test-cpp     the C++ tests alone, then examples/cpp against an installation; GTEST_FILTER='Mask*' picks tests
+#   make test-paddle  the Paddle front end, with Paddle's CPU package
 #   make lint         ruff, mypy, clang-format and clang-tidy
 #   make gpu-check    GPU tests and compute-sanitizer, then the benchmark
 #                     [FAMILY=attention] [BENCH_FLAGS=...] [LOGS=build/logs]
@@ -23,7 +24,7 @@ GPU_ARCH ?= sm_90a
 PREFIX ?= /usr/local
 export FAMILY BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS PREFIX
 
-TASKS = build demo test test-cpp lint gpu-check gpu-check-cpp install wheel wheelhouse setup
+TASKS = build demo test test-cpp test-paddle lint gpu-check gpu-check-cpp install wheel wheelhouse setup
 
 .PHONY: $(TASKS)
 .NOTPARALLEL:

@@ -1,4 +1,5 @@
 import fcntl
+import importlib.util
 import os
 
 import pytest
@@ -13,11 +14,14 @@ pytest.register_assert_rewrite("attention.harness", "neighborhood.harness", "nor
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
+    parser.addoption("--require-paddle", action="store_true", help="fail, rather than skip, without Paddle")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError(f"PyTorch {torch.__version__} sees no GPU")
+    if config.getoption("--require-paddle") and not importlib.util.find_spec("paddle"):
+        raise pytest.UsageError("Paddle is not installed")
     # Parallel workers share the CPUs; more threads than CPUs makes PyTorch's pool crawl.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))

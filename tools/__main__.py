@@ -58,6 +58,12 @@ def test() -> None:
     run(PYTHON, "-m", "pytest", f"--numprocesses={min(CPUS, gpu_check.MAX_WORKERS)}", "--dist=worksteal")
 
 
+def test_paddle() -> None:
+    setup()
+    environment.install("paddle")
+    run(PYTHON, "-m", "pytest", "tests/paddle_front", "--require-paddle")
+
+
 def check_gpu() -> None:
     families = gpu_check.chosen_families(os.environ["FAMILY"])
     gpu_check.require_gpu()
@@ -79,6 +85,7 @@ TASKS = {
     "setup": setup,
     "test": test,
     "test-cpp": test_cpp,
+    "test-paddle": test_paddle,
     "wheel": lambda: native.build_wheel(ROOT / "dist"),
     "wheelhouse": fill_wheelhouse,
 }

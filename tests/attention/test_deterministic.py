@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 TOKENS = 1500
 LENGTHS = [700, 1, 290, 509]
 MASKS = {
-    "dense": lambda: {},
+    "dense": dict,
     "causal": lambda: {"causal": True},
     "documents": lambda: {"mask": masks.documents(LENGTHS, device="cuda")},
     "global_window": lambda: {
