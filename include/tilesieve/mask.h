@@ -130,8 +130,9 @@ void expand(const Mask& mask, const Tensor& visible, Stream stream);
 
 // The work of a mask in tiles of 128 by 128. For each tile of queries and then each tile of keys, writes how
 // many tiles it meets that are not skipped, summed over the batch entries and heads that `expand` writes.
-// `counts` is contiguous int64.
-void count_tiles(const Mask& mask, const Tensor& counts, Stream stream);
+// `counts` is contiguous int64, and so is `reach` [query tiles, 4]. That gets two runs of key tiles, each as
+// its begin and end, which hold all that a tile of queries meets.
+void count_tiles(const Mask& mask, const Tensor& counts, const std::optional<Tensor>& reach, Stream stream);
 
 }  // namespace masks
 }  // namespace tilesieve

@@ -13,11 +13,9 @@ namespace tilesieve::parallel {
 enum class Method : std::uint8_t {
   kGreedy,   // from the heaviest chunk down, each to the lightest rank with room
   kRefined,  // that, then exchanges between the heaviest rank and another for as long as they help
-  kNearby,   // consecutive chunks but for outliers, then exchanges until all are within 0.5% of the mean
 };
 
-// The rank of each chunk. Ranks get equally many, give or take one, but kGreedy and kRefined give every
-// leftover to the rank that is then lightest.
+// The rank of each chunk. Ranks get equally many, and each leftover goes to the one that is then lightest.
 std::vector<int> assign(std::span<const std::int64_t> work, int ranks, Method method);
 
 struct Balance {
@@ -25,9 +23,11 @@ struct Balance {
   std::vector<int> owners;  // of each chunk
 };
 
-// Picks the chunk size and the method too. `tiles` is what count_tiles gives for the queries of a mask that
-// tells so many batch entries and heads apart.
-Balance balance(std::span<const std::int64_t> tiles, std::int64_t distinct_masks, int ranks);
+// Evens out the ranks' time, which grows with their tiles and with the keys that they must fetch. Ranks get
+// equally many chunks, give or take one. `tiles` and `reach` are what count_tiles gives for the queries of a
+// square mask that tells so many batch entries and heads apart.
+Balance balance(std::span<const std::int64_t> tiles, std::span<const std::int64_t> reach,
+                std::int64_t distinct_masks, int ranks);
 
 // Results for some of the tokens of a contiguous [batch, tokens, heads, size] total, in blocks of 128 tokens.
 struct Part {

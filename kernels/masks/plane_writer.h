@@ -36,6 +36,23 @@ class RunsBuilder {
   TileRuns runs_ = {};
 };
 
+// From the first tile of either list to the last, less the widest gap that both leave.
+TS_PORTABLE TileRuns runs_holding(TileRuns a, TileRuns b) {
+  if (a.size() == 0) return b;
+  if (b.size() == 0) return a;
+  TileRuns both = TileRuns::of(lesser(a.begin, b.begin), greater(a.end, b.end));
+  const auto gap = [&](TileRuns runs, int which) {
+    if (which == 0) return Range{both.begin, runs.begin};
+    return which == 1 ? Range{runs.gap_begin, runs.gap_end} : Range{runs.end, both.end};
+  };
+  for (int pair = 0; pair < 9; ++pair) {
+    const int begin = greater(gap(a, pair / 3).begin, gap(b, pair % 3).begin);
+    const int end = lesser(gap(a, pair / 3).end, gap(b, pair % 3).end);
+    if (end - begin > both.gap_end - both.gap_begin) both = {both.begin, begin, end, both.end};
+  }
+  return both;
+}
+
 // Tiles are handed out by class, class 0 first, and keep their order within a class so that neighbours share
 // K and V in L2. Work up to 8 tiles is one class, and each octave above that has four.
 inline constexpr int kWorkClasses = 96;

@@ -87,9 +87,27 @@ struct CountTiles {
   int batch;
   int heads;
   int64_t* counts;
+  int64_t* reach;  // or null
 
   TS_PORTABLE int query_tiles() const { return ceil_div(mask.query_length, kMaskBlock); }
   TS_PORTABLE int blocks() const { return query_tiles() + ceil_div(mask.key_length, kMaskBlock); }
+
+  TS_PORTABLE void write(int index, int64_t count) const {
+    counts[index] = count;
+    if (reach == nullptr || index >= query_tiles()) return;
+    TileRuns runs = {};
+    for (int plane = 0; plane < batch * heads; ++plane)
+      runs = runs_holding(runs, one_mask(plane).key_tiles(index));
+    int64_t* edges = reach + int64_t{index} * 4;
+    edges[0] = runs.begin;
+    edges[1] = runs.gap_begin;
+    edges[2] = runs.gap_end;
+    edges[3] = runs.end;
+  }
+
+  TS_PORTABLE IntervalMask<kMaskBlock, kMaskBlock> one_mask(int plane) const {
+    return {mask, plane / heads, plane % heads};
+  }
 
   // Looks at every `step`th candidate.
   TS_PORTABLE int64_t count(int index, int first, int step) const {
@@ -97,7 +115,7 @@ struct CountTiles {
     const int tile = is_query ? index : index - query_tiles();
     int64_t count = 0;
     for (int plane = 0; plane < batch * heads; ++plane) {
-      const IntervalMask<kMaskBlock, kMaskBlock> one(mask, plane / heads, plane % heads);
+      const auto one = one_mask(plane);
       const TileRuns others = is_query ? one.key_tiles(tile) : one.query_tiles(tile);
       for (int i = first; i < others.size(); i += step)
         count += (is_query ? one.cover(tile, others[i]) : one.cover(others[i], tile)) != Cover::kHidden;

@@ -80,8 +80,8 @@ void expand(const TensorView& storage, MaybeTensor blocks, int64_t query_length,
 }
 
 void count_tiles(const TensorView& storage, MaybeTensor blocks, int64_t query_length, int64_t key_length,
-                 const TensorView& counts) {
-  masks::count_tiles({view(storage), query_length, key_length, view(blocks)}, view(counts),
+                 const TensorView& counts, MaybeTensor reach) {
+  masks::count_tiles({view(storage), query_length, key_length, view(blocks)}, view(counts), view(reach),
                      current_stream(storage.device()));
 }
 

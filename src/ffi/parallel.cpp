@@ -1,7 +1,6 @@
 // Exports for context parallelism.
 #include "tilesieve/parallel.h"
 
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tuple.h>
 
@@ -20,8 +19,9 @@ Shape assign(const Shape& work, int ranks) {
   return {owners.begin(), owners.end()};
 }
 
-tvm::ffi::Tuple<int, Shape> balance(const Shape& tiles, std::int64_t distinct_masks, int ranks) {
-  const auto [chunk_tokens, owners] = parallel::balance(values(tiles), distinct_masks, ranks);
+tvm::ffi::Tuple<int, Shape> balance(const Shape& tiles, const Shape& reach, std::int64_t distinct_masks,
+                                    int ranks) {
+  const auto [chunk_tokens, owners] = parallel::balance(values(tiles), values(reach), distinct_masks, ranks);
   return tvm::ffi::Tuple<int, Shape>(chunk_tokens, Shape(owners.begin(), owners.end()));
 }
 

@@ -64,8 +64,7 @@ void Cpu::run(const Schedule& step) {
 }
 
 void Cpu::run(const CountTiles& step) {
-  for_each_tile(1, step.blocks(),
-                [&](int /*plane*/, int tile) { step.counts[tile] = step.count(tile, 0, 1); });
+  for_each_tile(1, step.blocks(), [&](int /*plane*/, int tile) { step.write(tile, step.count(tile, 0, 1)); });
 }
 
 void Cpu::run(const Expand& step) {

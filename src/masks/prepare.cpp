@@ -154,16 +154,20 @@ void expand(const Mask& mask, const Tensor& visible, Stream stream) {
   with_runner(storage.device, stream, [&](const auto& runner) { runner.run(step); });
 }
 
-void count_tiles(const Mask& mask, const Tensor& counts, Stream stream) {
+void count_tiles(const Mask& mask, const Tensor& counts, const std::optional<Tensor>& reach, Stream stream) {
   check_storage(mask);
-  const auto [batch, heads] = distinct_masks(mask);
-  const CountTiles step = {checked_params(mask, batch, heads), static_cast<int>(batch),
-                           static_cast<int>(heads), runtime::data<int64_t>(counts)};
   const DLDevice device = mask.storage.device;
-  require(counts.dtype == runtime::kInt64 && runtime::has_shape(counts, {step.blocks()}) &&
-              counts.device == device && runtime::is_contiguous(counts),
-          "counts is ", counts.dtype, " ", shape(counts), " on ", counts.device,
-          ", but must be contiguous int64 [", step.blocks(), "] on ", device);
+  const auto checked = [&](const char* name, const Tensor& output, std::initializer_list<int64_t> sizes) {
+    require(output.dtype == runtime::kInt64 && runtime::has_shape(output, sizes) && output.device == device &&
+                runtime::is_contiguous(output),
+            name, " is ", output.dtype, " ", shape(output), " on ", output.device,
+            ", but must be contiguous int64 ", runtime::Shape{sizes}, " on ", device);
+    return runtime::data<int64_t>(output);
+  };
+  const auto [batch, heads] = distinct_masks(mask);
+  CountTiles step = {checked_params(mask, batch, heads), static_cast<int>(batch), static_cast<int>(heads)};
+  step.counts = checked("counts", counts, {step.blocks()});
+  if (reach) step.reach = checked("reach", *reach, {step.query_tiles(), 4});
   with_runner(device, stream, [&](const auto& runner) { runner.run(step); });
 }
 

@@ -1,222 +1,271 @@
-// Assigns chunks of queries to ranks.
-#include <algorithm>
-#include <numeric>
-#include <tuple>
+// Deals chunks of queries out to ranks, minding the keys that each must then fetch.
+#include <array>
 
-#include "masks/mask.h"
-#include "runtime/check.h"
+#include "masks/plane_writer.h"
+#include "parallel/work.h"
 #include "tilesieve/parallel.h"
 
 namespace tilesieve::parallel {
 namespace {
 
-using runtime::require;
-using Work = std::span<const int64_t>;
-
 constexpr double kTolerance = 0.005;
 constexpr int kOutlierFactor = 4;
-// What loading and storing a tile of queries costs, in tiles of keys.
-constexpr int kTileOverhead = 3;
-// Larger exchanges are tried while a rank has no more ways to pick its side of one.
-constexpr double kMostSubsets = 4096;
 
-struct Subset {
+// In the time of one tile: moving a tile of queries in and out, and all that a fetched tile of keys brings
+// with it, of which most is another pass over about as many queries.
+constexpr int kQueryCost = 3;
+constexpr int kFetchCost = 7;
+
+struct Chunk {
+  Range tiles;
+  TileRuns reach;
   int64_t work;
-  std::vector<int> places;  // in a rank's chunks
 };
 
-class Assignment {
+// A rank's chunks, and what it would cost to gain or to lose one.
+class Share {
  public:
-  Assignment(Work work, int ranks) : work_(work), chunks_(ranks), pinned_(ranks), loads_(ranks) {}
+  explicit Share(int tiles) : owned_(tiles), reach_edges_(tiles + 1) {}
 
-  void give_greedily() {
-    const std::vector<int> order = heaviest_first();
-    const std::size_t share = work_.size() / ranks();
-    for (std::size_t given = 0; given < order.size(); ++given)
-      give(order[given],
-           lightest([&](int rank) { return given >= share * ranks() || chunks_[rank].size() < share; }));
+  void add(const Chunk& chunk) { change(chunk, 1); }
+  void remove(const Chunk& chunk) { change(chunk, -1); }
+
+  // Must follow any change.
+  int64_t settle(int64_t fetch_cost) {
+    fetch_cost_ = fetch_cost;
+    unreached_.assign(1, 0);
+    reached_once_.assign(1, 0);
+    reached_.assign(1, 0);
+    int readers = 0;
+    int fetched = 0;
+    for (std::size_t tile = 0; tile < owned_.size(); ++tile) {
+      readers += reach_edges_[tile];
+      const bool remote = owned_[tile] == 0;
+      fetched += remote && readers > 0;
+      unreached_.push_back(unreached_.back() + (remote && readers == 0));
+      reached_once_.push_back(reached_once_.back() + (remote && readers == 1));
+      reached_.push_back(reached_.back() + (readers > 0));
+    }
+    return work_ + fetch_cost_ * fetched;
   }
 
-  // But for the outliers, which are dealt out once and for all: exchanges would get stuck on them.
-  void give_in_order() {
-    const std::size_t count = work_.size();
-    const auto has_room = [&](int rank) {
-      return chunks_[rank].size() < (rank + 1) * count / ranks() - rank * count / ranks();
-    };
-    const int64_t usual = std::reduce(work_.begin(), work_.end()) / std::max<int64_t>(std::ssize(work_), 1);
-    const auto is_outlier = [&](int chunk) { return work_[chunk] > kOutlierFactor * usual; };
-    for (const int chunk : heaviest_first()) {
-      if (!is_outlier(chunk)) break;
-      const int rank = lightest(has_room);
-      give(chunk, rank);
-      ++pinned_[rank];
-    }
-    for (int chunk = 0, rank = 0; chunk < std::ssize(work_); ++chunk) {
-      if (is_outlier(chunk)) continue;
-      while (!has_room(rank)) ++rank;
-      give(chunk, rank);
-    }
+  // Estimates, since a chunk gained and one lost may reach the same keys.
+  int64_t cost_of_adding(const Chunk& chunk) const {
+    return chunk.work +
+           fetch_cost_ * (among(unreached_, chunk.reach) - (chunk.tiles.end - chunk.tiles.begin));
   }
-
-  // Small exchanges first, since they move fewer tokens from their neighbours.
-  void refine(double tolerance) {
-    const int64_t enough = std::max(bound(), static_cast<int64_t>(mean() * (1 + tolerance)));
-    int size = 1;
-    while (heaviest_load() > enough && may_exchange(size)) size = exchange(size) ? 1 : size + 1;
-  }
-
-  int64_t heaviest_load() const { return std::ranges::max(loads_); }
-  double mean() const { return static_cast<double>(total()) / ranks(); }
-
-  std::vector<int> owners() const {
-    std::vector<int> owners(work_.size());
-    for (int rank = 0; rank < ranks(); ++rank) {
-      for (const int chunk : chunks_[rank]) owners[chunk] = rank;
-    }
-    return owners;
+  int64_t gain_of_removing(const Chunk& chunk) const {
+    return chunk.work + fetch_cost_ * (among(reached_once_, chunk.reach) -
+                                       (reached_[chunk.tiles.end] - reached_[chunk.tiles.begin]));
   }
 
  private:
-  int ranks() const { return static_cast<int>(loads_.size()); }
-  int heaviest() const { return static_cast<int>(std::ranges::max_element(loads_) - loads_.begin()); }
-  int64_t total() const { return std::reduce(loads_.begin(), loads_.end()); }
-  int64_t bound() const {
-    return std::max(ceil_div<int64_t>(total(), ranks()), work_.empty() ? 0 : std::ranges::max(work_));
+  static int among(const std::vector<int>& before, TileRuns runs) {
+    return before[runs.gap_begin] - before[runs.begin] + before[runs.end] - before[runs.gap_end];
   }
 
-  std::vector<int> heaviest_first() const {
-    std::vector<int> order(work_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int chunk) { return work_[chunk]; });
-    return order;
+  void change(const Chunk& chunk, int sign) {
+    work_ += sign * chunk.work;
+    for (int tile = chunk.tiles.begin; tile < chunk.tiles.end; ++tile) owned_[tile] += sign;
+    for (const int begin : {chunk.reach.begin, chunk.reach.gap_end}) reach_edges_[begin] += sign;
+    for (const int end : {chunk.reach.gap_begin, chunk.reach.end}) reach_edges_[end] -= sign;
   }
 
-  int lightest(const auto& has_room) const {
-    int best = -1;
-    for (int rank = 0; rank < ranks(); ++rank) {
-      if (has_room(rank) && (best < 0 || loads_[rank] < loads_[best])) best = rank;
+  int64_t fetch_cost_ = 0;
+  int64_t work_ = 0;
+  std::vector<int> owned_;
+  std::vector<int> reach_edges_;  // how the number of chunks that reach a tile changes there
+  // How many such tiles come before each. The first two count only those of other ranks.
+  std::vector<int> unreached_;
+  std::vector<int> reached_once_;
+  std::vector<int> reached_;
+};
+
+// Starts from consecutive parts, and exchanges chunks of the slowest rank.
+class Deal {
+ public:
+  Deal(std::vector<Chunk> chunks, int tiles, int ranks)
+      : chunks_(std::move(chunks)),
+        owners_(chunks_.size()),
+        shares_(ranks, Share(tiles)),
+        movable_(ranks),
+        loads_(ranks) {
+    deal_in_order();
+  }
+
+  void improve(int64_t fetch_cost) {
+    fetch_cost_ = fetch_cost;
+    for (std::size_t rank = 0; rank < loads_.size(); ++rank) loads_[rank] = shares_[rank].settle(fetch_cost);
+    keep();
+    // An exchange that leaves another rank as slow only adds traffic, unless more follow.
+    while (!is_even() && exchange()) {
+      if (static_cast<double>(slowest()) * (1 + kTolerance / 5) < static_cast<double>(kept_slowest_)) keep();
     }
-    return best;
   }
 
-  void give(int chunk, int rank) {
-    chunks_[rank].push_back(chunk);
-    loads_[rank] += work_[chunk];
+  const std::vector<int>& owners() const { return kept_owners_; }
+  int64_t time() const { return kept_slowest_; }
+
+  bool is_even() const {
+    const auto total = static_cast<double>(std::reduce(loads_.begin(), loads_.end()));
+    return static_cast<double>(slowest() * std::ssize(loads_)) <= total * (1 + kTolerance);
   }
 
-  bool may_exchange(int size) const {
-    const int count = static_cast<int>(ceil_div<int64_t>(std::ssize(work_), ranks()));
-    double ways = 1;
-    for (int taken = 0; taken < size; ++taken) ways *= static_cast<double>(count - taken) / (taken + 1);
-    return size == 1 || (2 * size <= count && ways <= kMostSubsets);
+ private:
+  struct Exchange {
+    int64_t slower;  // of the two ranks afterwards
+    int* given;
+    int* taken;
+  };
+
+  int64_t slowest() const { return std::ranges::max(loads_); }
+
+  void keep() {
+    kept_owners_ = owners_;
+    kept_slowest_ = slowest();
   }
 
-  // Lightest first.
-  std::vector<Subset> subsets(int rank, int size) const {
-    std::vector<Subset> all = {{}};
-    for (int taken = 0; taken < size; ++taken) {
-      std::vector<Subset> longer;
-      for (const auto& [work, places] : all) {
-        for (int place = places.empty() ? pinned_[rank] : places.back() + 1;
-             place < std::ssize(chunks_[rank]); ++place) {
-          longer.push_back({work + work_[chunks_[rank][place]], places});
-          longer.back().places.push_back(place);
-        }
-      }
-      all = std::move(longer);
+  // Outliers are dealt out first and for good, since exchanges would get stuck on them.
+  void deal_in_order() {
+    std::vector<int64_t> work;
+    for (const Chunk& chunk : chunks_) work.push_back(chunk.work);
+    const int64_t count = std::ssize(work);
+    const int64_t ranks = std::ssize(loads_);
+    const int64_t total = std::reduce(work.begin(), work.end());
+    const auto is_outlier = [&](int chunk) { return work[chunk] > kOutlierFactor * (total / count); };
+    std::vector<int64_t> held(ranks);
+    const auto has_room = [&](int rank) {
+      return held[rank] < (rank + 1) * count / ranks - rank * count / ranks;
+    };
+    const auto give = [&](int chunk, int rank) {
+      owners_[chunk] = rank;
+      shares_[rank].add(chunks_[chunk]);
+      loads_[rank] += work[chunk];
+      ++held[rank];
+    };
+
+    for (const int chunk : heaviest_first(work)) {
+      if (is_outlier(chunk)) give(chunk, lightest(loads_, has_room));
     }
-    std::ranges::stable_sort(all, {}, &Subset::work);
-    return all;
+    for (int chunk = 0, rank = 0; chunk < count; ++chunk) {
+      if (is_outlier(chunk)) continue;
+      while (!has_room(rank)) ++rank;
+      give(chunk, rank);
+      movable_[rank].push_back(chunk);
+    }
   }
 
-  // Of so many chunks, between the heaviest rank and the lightest with which one helps. It is the exchange
-  // that leaves the two most even.
-  bool exchange(int size) {
-    const int heavy = heaviest();
-    const std::vector<Subset> offers = subsets(heavy, size);
-    std::vector<int> partners(ranks());
-    std::iota(partners.begin(), partners.end(), 0);
-    std::ranges::stable_sort(partners, {}, [&](int rank) { return loads_[rank]; });
-    for (const int light : partners) {
-      const int64_t gap = loads_[heavy] - loads_[light];
-      const std::vector<Subset> returns = subsets(light, size);
-      int64_t best_gain = 0;
-      std::pair<const Subset*, const Subset*> best;
-      for (const Subset& offer : offers) {
-        const auto near = std::ranges::lower_bound(returns, offer.work - gap / 2, {}, &Subset::work);
-        for (auto other = near - (near != returns.begin()); other != returns.end() && other <= near;
-             ++other) {
-          const int64_t moved = offer.work - other->work;
-          const int64_t gain = std::min(moved, gap - moved);
-          if (gain > best_gain) std::tie(best_gain, best) = std::pair(gain, std::pair(&offer, &*other));
-        }
+  // With the quickest rank for which there is one that helps.
+  bool exchange() {
+    const std::vector<int> order = lightest_first(loads_);
+    const int slow = order.back();
+    const int64_t before = loads_[slow];
+    for (const int quick : std::span(order).first(order.size() - 1)) {
+      for (const Exchange& each : likeliest(slow, quick)) {
+        swap(*each.given, *each.taken);
+        if (std::max(loads_[slow], loads_[quick]) < before) return true;
+        swap(*each.given, *each.taken);
       }
-      if (best_gain == 0) continue;
-      const auto [offer, other] = best;
-      for (int i = 0; i < size; ++i)
-        std::swap(chunks_[heavy][offer->places[i]], chunks_[light][other->places[i]]);
-      loads_[heavy] -= offer->work - other->work;
-      loads_[light] += offer->work - other->work;
-      return true;
     }
     return false;
   }
 
-  Work work_;
-  std::vector<std::vector<int>> chunks_;
-  std::vector<int> pinned_;  // how many of a rank's first chunks stay
+  std::vector<Exchange> likeliest(int slow, int quick) {
+    constexpr std::size_t kMostTried = 8;
+    std::vector<std::array<int64_t, 2>> if_taken;  // what each of the quick rank's chunks does to the two
+    for (const int chunk : movable_[quick])
+      if_taken.push_back(
+          {shares_[slow].cost_of_adding(chunks_[chunk]), -shares_[quick].gain_of_removing(chunks_[chunk])});
+
+    std::vector<Exchange> best;
+    int64_t limit = loads_[slow];
+    for (int& given : movable_[slow]) {
+      const int64_t slow_load = loads_[slow] - shares_[slow].gain_of_removing(chunks_[given]);
+      const int64_t quick_load = loads_[quick] + shares_[quick].cost_of_adding(chunks_[given]);
+      for (std::size_t place = 0; place < if_taken.size(); ++place) {
+        const int64_t slower = std::max(slow_load + if_taken[place][0], quick_load + if_taken[place][1]);
+        if (slower >= limit) continue;
+        best.insert(std::ranges::upper_bound(best, slower, {}, &Exchange::slower),
+                    {slower, &given, &movable_[quick][place]});
+        if (best.size() <= kMostTried) continue;
+        limit = best.back().slower;
+        best.pop_back();
+      }
+    }
+    return best;
+  }
+
+  void swap(int& first, int& second) {
+    for (const auto& [lost, gained] : {std::pair(first, second), std::pair(second, first)}) {
+      Share& share = shares_[owners_[lost]];
+      share.remove(chunks_[lost]);
+      share.add(chunks_[gained]);
+      loads_[owners_[lost]] = share.settle(fetch_cost_);
+    }
+    std::swap(owners_[first], owners_[second]);
+    std::swap(first, second);
+  }
+
+  std::vector<Chunk> chunks_;
+  std::vector<int> owners_;
+  std::vector<Share> shares_;
+  std::vector<std::vector<int>> movable_;
   std::vector<int64_t> loads_;
+  std::vector<int> kept_owners_;
+  int64_t kept_slowest_ = 0;
+  int64_t fetch_cost_ = 0;
 };
 
-void check(Work work, int ranks) {
-  constexpr int64_t kMostWork = int64_t{1} << 38;
-  constexpr int kMostChunks = kMaxTokens / kMaskBlock;
-  require(ranks >= 1, "there are ", ranks, " ranks, but there must be at least one");
-  require(std::ssize(work) <= kMostChunks, "there are ", work.size(), " chunks, but at most ", kMostChunks,
-          " may be");
-  for (const int64_t each : work)
-    require(each >= 0 && each <= kMostWork, "a chunk's work is ", each, ", but must be from 0 to ",
-            kMostWork);
+std::vector<TileRuns> checked_runs(Work reach, int64_t tiles) {
+  runtime::require(std::ssize(reach) == 4 * tiles, "reach has ", reach.size(),
+                   " numbers, but needs four for each of ", tiles, " tiles");
+  std::vector<TileRuns> runs;
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const Work edges = reach.subspan(4 * tile, 4);
+    runtime::require(edges[0] >= 0 && std::ranges::is_sorted(edges) && edges[3] <= tiles, "reach has ",
+                     runtime::Shape{edges}, ", but must rise from 0 to at most ", tiles);
+    const auto edge = [&](int index) { return static_cast<int>(edges[index]); };
+    runs.push_back({edge(0), edge(1), edge(2), edge(3)});
+  }
+  return runs;
 }
 
 }  // namespace
 
-std::vector<int> assign(Work work, int ranks, Method method) {
-  check(work, ranks);
-  Assignment assignment(work, ranks);
-  if (method == Method::kNearby) {
-    assignment.give_in_order();
-    assignment.refine(kTolerance);
-  } else {
-    assignment.give_greedily();
-    if (method == Method::kRefined) assignment.refine(0);
-  }
-  return assignment.owners();
-}
-
-// Larger chunks keep more neighbours together, so a smaller size has to gain more than the tolerance.
-Balance balance(Work tiles, int64_t distinct_masks, int ranks) {
-  check(tiles, ranks);
+Balance balance(Work tiles, Work reach, int64_t distinct_masks, int ranks) {
+  check_work(tiles, ranks);
+  runtime::require(distinct_masks >= 0 && distinct_masks <= kMaxTokens, "distinct_masks is ", distinct_masks,
+                   ", but must be from 0 to ", kMaxTokens);
+  const auto count = static_cast<int>(tiles.size());
+  const std::vector<TileRuns> runs = checked_runs(reach, count);
   Balance best;
-  double best_load = 0;
-  for (const int tiles_per_chunk : {4, 2, 1}) {
+  double best_time = 0;
+  for (const int size : {4, 2, 1}) {
     // Where chunks are few, one more or less would unbalance the rest of the model.
     constexpr int kFewestUnevenChunks = 32;
-    const int64_t chunks = ceil_div<int64_t>(std::ssize(tiles), tiles_per_chunk);
-    if (tiles_per_chunk > 1 && chunks % ranks != 0 && chunks / ranks < kFewestUnevenChunks) continue;
-
-    std::vector<int64_t> work(chunks);
-    for (int tile = 0; tile < std::ssize(tiles); ++tile)
-      work[tile / tiles_per_chunk] += tiles[tile] + kTileOverhead * distinct_masks;
-    Assignment assignment(work, ranks);
-    assignment.give_in_order();
-    assignment.refine(kTolerance);
-    const auto load = static_cast<double>(assignment.heaviest_load());
-    if (best.owners.empty() || load * (1 + kTolerance) < best_load) {
-      best = {tiles_per_chunk * kMaskBlock, assignment.owners()};
-      best_load = load;
+    std::vector<Chunk> chunks(ceil_div(count, size));
+    if (size > 1 && chunks.size() % ranks != 0 && chunks.size() / ranks < kFewestUnevenChunks) continue;
+    for (int tile = 0; tile < count; ++tile) {
+      Chunk& chunk = chunks[tile / size];
+      chunk = {{tile / size * size, tile + 1},
+               masks::runs_holding(chunk.reach, runs[tile]),
+               chunk.work + tiles[tile] + kQueryCost * distinct_masks};
     }
-    if (best_load <= assignment.mean() * (1 + kTolerance)) break;
+
+    // Fetching a document's keys may pay only for several chunks at once, which a start that ignores it
+    // finds.
+    for (const bool starts_blind : {false, true}) {
+      Deal deal(chunks, count, ranks);
+      if (starts_blind) deal.improve(0);
+      deal.improve(kFetchCost * distinct_masks);
+      const auto time = static_cast<double>(deal.time());
+      // Later deals move more or smaller pieces, so they have to gain something.
+      if (best.owners.empty() || time * (1 + kTolerance) < best_time) {
+        best = {size * kMaskBlock, deal.owners()};
+        best_time = time;
+      }
+      if (deal.is_even()) return best;
+    }
   }
   return best;
 }

@@ -60,13 +60,9 @@ TEST(Assign, RefiningKeepsTheCountsAndNeverLoses) {
     const int share = static_cast<int>(1 + engine() % 9);
     const Work work = random_work(engine, ranks * share);
     EXPECT_LE(heaviest(work, ranks, Method::kRefined), heaviest(work, ranks, Method::kGreedy));
-    for (const Method method : {Method::kGreedy, Method::kRefined, Method::kNearby})
+    for (const Method method : {Method::kGreedy, Method::kRefined})
       EXPECT_EQ(loads(Work(work.size(), 1), assign(work, ranks, method), ranks), Work(ranks, share));
   }
-}
-
-TEST(Assign, NearbyLeavesEvenWorkInOrder) {
-  EXPECT_EQ(assign(Work{1000, 1001, 1002, 1003}, 2, Method::kNearby), (std::vector{0, 0, 1, 1}));
 }
 
 TEST(Assign, RefusesNoRanksAndNegativeWork) {
@@ -74,11 +70,35 @@ TEST(Assign, RefusesNoRanksAndNegativeWork) {
   EXPECT_THROW(assign(Work{-1}, 1, Method::kGreedy), InvalidArgument);
 }
 
-TEST(Balance, TakesSmallerChunksOnlyForHeavyRows) {
-  Work tiles(1024, 10);
-  EXPECT_EQ(balance(tiles, 1, 8).chunk_tokens, 512);
-  std::fill_n(tiles.begin(), 8, 1024);
-  EXPECT_EQ(balance(tiles, 1, 8).chunk_tokens, 128);
+// Each tile of queries sees the `window` tiles up to its own, but the first `global` see all.
+Balance balance_window(std::int64_t window, std::int64_t global) {
+  Work tiles;
+  Work reach;
+  for (std::int64_t tile = 0; tile < 1024; ++tile) {
+    const std::int64_t end = tile < global ? 1024 : tile + 1;
+    const std::int64_t begin = std::max<std::int64_t>(tile + 1 - window, 0);
+    tiles.push_back(end - begin);
+    reach.insert(reach.end(), {begin, end, end, end});
+  }
+  return balance(tiles, reach, 1, 8);
+}
+
+TEST(Balance, LeavesNearlyEvenWorkInOrder) {
+  const auto [chunk_tokens, owners] = balance_window(10, 0);
+  EXPECT_EQ(chunk_tokens, 512);
+  EXPECT_TRUE(std::ranges::is_sorted(owners));
+}
+
+TEST(Balance, GivesEachRankOneOfTheHeavyRows) {
+  auto [chunk_tokens, owners] = balance_window(10, 8);
+  ASSERT_EQ(chunk_tokens, 128);
+  owners.resize(8);
+  EXPECT_TRUE(std::ranges::is_permutation(owners, std::array{0, 1, 2, 3, 4, 5, 6, 7}));
+}
+
+TEST(Balance, RefusesAReachOutsideTheTiles) {
+  EXPECT_THROW(balance(Work{1}, Work{0, 2, 2, 2}, 1, 1), InvalidArgument);
+  EXPECT_THROW(balance(Work{1}, Work{0, 1}, 1, 1), InvalidArgument);
 }
 
 template <class T, std::size_t kRank>

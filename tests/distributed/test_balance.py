@@ -12,6 +12,7 @@ from distributed.test_attention import family, in_order
 from tilesieve import masks
 from tilesieve._parallel import tiles
 from tilesieve._parallel.balanced import balanced_layout
+from tilesieve._parallel.plan import Planner
 from tilesieve._parallel.routes import Routes
 from tilesieve.bench._attention.patterns import PATTERN_NAMES, make_pattern
 from tilesieve.distributed import BalancedMask
@@ -26,7 +27,11 @@ def test_counts_are_those_of_the_tiles_with_a_visible_pair(device):
     keep = torch.rand(1, 3, 8, 8, device=device) < 0.7
     mask = masks.blocks(keep, masks.documents([[300, 600], [500, 400]], tokens=1000, device=device))
     seen = F.max_pool2d(mask.to_dense().float(), 128, ceil_mode=True).sum((0, 1)).long()
-    (counts,) = tiles.count_tiles(framework(device), [tiles.MaskParts.of(mask)])
+    reach = torch.empty(8, 4, dtype=torch.int64, device=device)
+    (counts,) = tiles.count_tiles(framework(device), [tiles.MaskParts.of(mask)], reach)
+    assert reach.tolist() == [[0, end, end, end] for end in range(1, 5)] + [
+        [2, end, end, end] for end in range(5, 9)
+    ]
     assert counts == (seen.sum(1).tolist(), seen.sum(0).tolist())
 
 
@@ -43,17 +48,24 @@ def test_a_selection_holds_the_chosen_pairs(device, causal):
 
 
 @pytest.mark.parametrize("name", PATTERN_NAMES)
-def test_eight_ranks_get_equal_tokens_and_work(name):
+def test_eight_ranks_get_equal_tokens_and_like_work(name):
     pattern = make_pattern(name, 2**17, "cpu")
     mask = masks.sliding_window(2**17, (None, None), causal=pattern.causal, device="cpu")
     if pattern.bounds is not None:
         mask = masks.intervals(pattern.bounds, causal=pattern.causal)
     layout, chunk = balanced_layout(framework("cpu"), mask, 8)
     ((work, _),) = tiles.count_tiles(framework("cpu"), [tiles.MaskParts.of(mask)])
-    loads = [sum(work[begin // 128] for begin, _ in layout.blocks(rank)) for rank in range(8)]
+    planners = [
+        Planner(framework("cpu"), tiles.MaskParts.of(mask), layout.blocks(rank), layout, rank)
+        for rank in range(8)
+    ]
+    loads = [
+        sum(3 + work[begin // 128] for begin, _ in layout.blocks(rank)) + 7 * planner.need().bit_count()
+        for rank, planner in enumerate(planners)
+    ]
     assert chunk <= 512
     assert layout.lengths() == [2**14] * 8
-    assert max(loads) <= 1.01 * sum(loads) / 8
+    assert max(loads) <= 1.05 * sum(loads) / 8
 
 
 @given(st.lists(st.integers(0, 90), min_size=1, max_size=5), st.randoms())

@@ -1,11 +1,12 @@
 """Deals a mask's tokens out so that all ranks have equal work, and moves tensors to and from that order."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
 from tilesieve._parallel.framework import Array, Framework
-from tilesieve._parallel.layout import Layout, Span, token_count
+from tilesieve._parallel.layout import BLOCK, Layout, Span, token_count
 from tilesieve._parallel.peers import Peers, Terms, agree
 from tilesieve._parallel.tiles import MaskParts, count_tiles
 
@@ -21,8 +22,10 @@ def balanced_layout(framework: Framework, mask: Array, ranks: int) -> tuple[Layo
             f"mask has {mask.query_length} queries and {mask.key_length} keys, but to be balanced it needs "
             "equally many"
         )
-    ((tiles, _),) = count_tiles(framework, [MaskParts.of(mask)])
-    chunk_tokens, owners = framework.library().parallel_balance(tiles, mask.batch * mask.heads, ranks)
+    reach = framework.empty([math.ceil(mask.query_length / BLOCK), 4], "int64")
+    ((tiles, _),) = count_tiles(framework, [MaskParts.of(mask)], reach)
+    edges = reach.reshape([4 * len(tiles)]).tolist()
+    chunk_tokens, owners = framework.library().parallel_balance(tiles, edges, mask.batch * mask.heads, ranks)
     return Layout.of_chunks(mask.query_length, chunk_tokens, list(owners), ranks), chunk_tokens
 
 

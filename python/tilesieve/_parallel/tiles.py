@@ -30,15 +30,20 @@ def build(framework: Framework, builder: str, *description: object) -> Array:
     return storage
 
 
-def count_tiles(framework: Framework, masks: Sequence[MaskParts]) -> list[tuple[list[int], list[int]]]:
-    """For each mask, the tiles that each block of queries meets, and each block of keys. This waits."""
+def count_tiles(
+    framework: Framework, masks: Sequence[MaskParts], reach: Array | None = None
+) -> list[tuple[list[int], list[int]]]:
+    """For each mask, the tiles that each block of queries meets, and each block of keys. This waits.
+
+    `reach` is for a lone mask, and gets the runs of keys that each block of queries meets.
+    """
     rows = [math.ceil(mask.query_length / BLOCK) for mask in masks]
     counts = [
         framework.empty([count + math.ceil(mask.key_length / BLOCK)], "int64")
         for mask, count in zip(masks, rows, strict=True)
     ]
     for mask, each in zip(masks, counts, strict=True):
-        framework.library().mask_count_tiles(*mask, each)
+        framework.library().mask_count_tiles(*mask, each, reach)
     lists = (each.tolist() for each in counts)
     return [(each[:count], each[count:]) for each, count in zip(lists, rows, strict=True)]
 
