@@ -50,8 +50,18 @@ def _test_steps(families: list[str]) -> list[Step]:
     # A signal cannot interrupt a wait for a hung kernel, so the time limit ends the process from a thread.
     pytest = [str(PYTHON), "-m", "pytest", "-q", "--tb=short", "--timeout-method=thread", "--require-gpu"]
     limit = {"PYTEST_TIMEOUT": os.environ.get("PYTEST_TIMEOUT", "120")}
-    workers = [f"--numprocesses={min(CPUS, MAX_WORKERS)}", "--dist=worksteal", "--max-worker-restart=2"]
-    steps = [Step("tests", [*pytest, *workers, "-m", "gpu", "--durations=5", *map(str, files)], limit)]
+    on_ranks = [file for file in files if file.parent.name == "distributed"]
+    steps = []
+    # Each worker starts four ranks of its own for those.
+    for name, chosen, workers in (
+        ("tests", set(files) - set(on_ranks), MAX_WORKERS),
+        ("ranks", set(on_ranks), 3),
+    ):
+        spread = [f"--numprocesses={min(CPUS, workers)}", "--dist=worksteal", "--max-worker-restart=2"]
+        if chosen:
+            steps.append(
+                Step(name, [*pytest, *spread, "-m", "gpu", "--durations=5", *map(str, sorted(chosen))], limit)
+            )
 
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "bin" / "compute-sanitizer")
