@@ -8,7 +8,8 @@
 
 #include "tilesieve/core.h"
 
-namespace tilesieve::parallel {
+namespace [[gnu::visibility("default")]] tilesieve {
+namespace parallel {
 
 enum class Method : std::uint8_t {
   kGreedy,   // from the heaviest chunk down, each to the lightest rank with room
@@ -45,4 +46,5 @@ void add(const Tensor& total, const Part& part, Stream stream);
 // [batch, heads, tokens], in float32, or in float64 beside float64.
 void merge(const Tensor& out, const Tensor& lse, const Part& part, const Tensor& part_lse, Stream stream);
 
-}  // namespace tilesieve::parallel
+}  // namespace parallel
+}  // namespace tilesieve

@@ -103,7 +103,7 @@ def test_activations_move_there_and_back_with_their_gradients(group, device, len
     (gradient,) = torch.autograd.grad(dealt, x, balanced.take(weights, 2))
     assert torch.equal(gradient, weights[..., own])
     assert torch.equal(balanced.gather(dealt, 2, None if lengths == 1333 else lengths), x)
-    assert torch.equal(balanced.scatter(own[None]), balanced.positions[None])
+    assert torch.equal(balanced.scatter(own, 0), balanced.positions)
     assert torch.equal(balanced.scatter(own % 3 == 0, 0), balanced.positions % 3 == 0)
 
 

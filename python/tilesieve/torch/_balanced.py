@@ -1,6 +1,6 @@
 """Load balancing for attention over a process group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,10 @@ class _Moved(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Moved.apply(gradient, *ctx.way_back), None, None, None
+        return _moved(gradient, *ctx.way_back), None, None, None
+
+
+_moved: Callable[[Tensor, Move, TorchPeers, int], Tensor] = _Moved.apply
 
 
 class BalancedMask:
@@ -65,12 +68,10 @@ class BalancedMask:
         """Return this rank's tokens, where the ranks hold consecutive parts of any length. Differentiable."""
         require_tensor("x", x)
         peers = TorchPeers(self._group, x.device)
-        moved: Tensor = _Moved.apply(x, self._balanced.scattering(peers, x, dim), peers, dim % x.ndim)
-        return moved
+        return _moved(x, self._balanced.scattering(peers, x, dim), peers, dim % x.ndim)
 
     def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
         """Undo `scatter`, into parts of these lengths; by default those of `tensor_split`. Differentiable."""
         require_tensor("x", x)
         peers = TorchPeers(self._group, x.device)
-        moved: Tensor = _Moved.apply(x, self._balanced.gathering(peers, x, dim, lengths), peers, dim % x.ndim)
-        return moved
+        return _moved(x, self._balanced.gathering(peers, x, dim, lengths), peers, dim % x.ndim)

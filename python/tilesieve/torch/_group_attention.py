@@ -38,7 +38,7 @@ def _begins(v: Tensor, k: Tensor) -> bool:
     return v.ndim == k.ndim == 4 and v.is_set_to(k[..., : v.shape[-1]])
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend_over(
     group: ProcessGroup,
     operands: tuple[Tensor, Tensor, Tensor, Tensor | None],
@@ -69,5 +69,6 @@ def attend_over(
 
     framework, peers = TorchFramework(device), TorchPeers(group, device)
     call, plan = agree_on_plan(framework, peers, check)
-    results: tuple[Tensor, Tensor] = _Attention.apply(Passes(framework, peers, plan, call.options), *call[:4])
+    passes = Passes(framework, peers, plan, call.options)
+    results: tuple[Tensor, Tensor] = _Attention.apply(passes, *call[:4])  # type: ignore[no-untyped-call]
     return results

@@ -38,8 +38,8 @@ class TorchPeers:
     ) -> Transfer:
         # As bytes, since not every back end knows every dtype.
         transfer: Transfer = dist.all_to_all_single(
-            received.view(torch.uint8),
-            sent.view(torch.uint8),
+            received.unsqueeze(-1).view(torch.uint8),
+            sent.unsqueeze(-1).view(torch.uint8),
             list(received_rows),
             list(sent_rows),
             group=self.group,
