@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from distributed.ranks import on_ranks
 from moe import reference
@@ -91,9 +92,17 @@ def test_more_ranks_than_experts(group, device, quantize):
     assert check(case, layer).any()
 
 
-def test_a_rank_without_experts_leaves_the_meta_device_too(device):
-    layer = SparseExperts(2, 64, 32, group=dist.ProcessGroup(3, 4), device="meta")
-    layer.load_state_dict(Case("cpu", 0, experts=2, **SMALL).state, assign=True)
+@pytest.fixture
+def second_of_two():
+    """A group for tests in which nothing is sent."""
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_a_rank_without_experts_leaves_the_meta_device_too(second_of_two, device):
+    layer = SparseExperts(1, 64, 32, group=second_of_two, device="meta")
+    layer.load_state_dict(Case("cpu", 0, experts=1, **SMALL).state, assign=True)
     assert {buffer.device.type for buffer in layer.to(device).buffers()} == {device}
     assert layer.state_dict() == {}
 
@@ -294,12 +303,11 @@ def test_the_debug_switch_names_an_id_of_no_expert_on_every_rank(group, device):
         library().set_debug_enabled(before)
 
 
-def test_a_layer_that_cannot_be():
-    group = dist.ProcessGroup(0, 2)
+def test_a_layer_that_cannot_be(second_of_two):
     with pytest.raises(ValueError, match=r"experts is range\(0, 2\), but must be None with a group"):
-        SparseExperts(4, 32, 32, experts=range(2), group=group)
+        SparseExperts(4, 32, 32, experts=range(2), group=second_of_two)
     with pytest.raises(ValueError, match="8193 experts, but must be from 1 to 8192 for 2 ranks"):
-        SparseExperts(8193, 32, 32, group=group)
+        SparseExperts(8193, 32, 32, group=second_of_two)
     with pytest.raises(TypeError, match="group is a list"):
         SparseExperts(4, 32, 32, group=[0, 1])
 
@@ -346,9 +354,9 @@ def test_compiled_code_steps_out_for_it(alone, device):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_is_refused():
+def test_a_cuda_graph_is_refused(second_of_two):
     case = case_of(0, "cuda", 9)
-    layer = case.new_layer(group=dist.ProcessGroup(0, 1))
+    layer = case.new_layer(group=second_of_two)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         x = case.x + 1
         with pytest.raises(NotImplementedError, match="cannot be captured in a CUDA graph"):
