@@ -25,7 +25,7 @@ add_library(tilesieve::core ALIAS tilesieve_core)
 target_compile_features(tilesieve_core PUBLIC cxx_std_20)
 target_include_directories(tilesieve_core PUBLIC include src kernels)
 target_include_directories(tilesieve_core SYSTEM PUBLIC
-  "${TVM_FFI_DIR}/3rdparty/dlpack/include" "${CCCL_DIR}" "${CUDA_HEADERS_DIR}")
+  "${TVM_FFI_DIR}/3rdparty/dlpack/include" "${CCCL_DIR}" "${DRIVER_HEADER_DIR}")
 target_link_libraries(tilesieve_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Otherwise GCC vectorises the gradient of PolyNorm's clamp only with AVX-512's masks. No result changes.
 file(GLOB norm_kernel_sources src/norm/cpu/*.cpp)

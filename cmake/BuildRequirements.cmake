@@ -20,3 +20,7 @@ find_package_folder(TVM_FFI_DIR apache-tvm-ffi tvm_ffi)
 find_package_folder(CUTLASS_DIR nvidia-cutlass cutlass_library/source/include)
 find_package_folder(CCCL_DIR nvidia-cuda-cccl nvidia/cu13/include/cccl)
 find_package_folder(CUDA_HEADERS_DIR nvidia-cuda-runtime nvidia/cu13/include)
+
+# The driver's header, alone. CCCL includes the runtime's headers if it sees them, and those need a toolkit's crt/.
+set(DRIVER_HEADER_DIR "${PROJECT_BINARY_DIR}/driver_header")
+configure_file("${CUDA_HEADERS_DIR}/cuda.h" "${DRIVER_HEADER_DIR}/cuda.h" COPYONLY)

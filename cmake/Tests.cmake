@@ -13,7 +13,7 @@ endif()
 # Stands in for the driver and for NVRTC, so that host code which launches kernels runs without a GPU.
 add_library(fake_cuda SHARED EXCLUDE_FROM_ALL tests/fake_cuda/driver.cpp tests/fake_cuda/nvrtc.cpp)
 target_include_directories(fake_cuda PUBLIC tests)
-target_include_directories(fake_cuda SYSTEM PUBLIC "${CUDA_HEADERS_DIR}")
+target_include_directories(fake_cuda SYSTEM PUBLIC "${DRIVER_HEADER_DIR}")
 set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake_cuda")
 
