@@ -145,7 +145,7 @@ def bytes_sent(group):
     def counting(received, sent, received_rows, sent_rows, **options):
         assert len(sent) == sum(sent_rows)
         for rank, rows in enumerate(sent_rows):
-            totals[rank] += rows * sent.shape[1] * sent.itemsize
+            totals[rank] += rows * sent.shape[1:].numel() * sent.itemsize
         return exchange(received, sent, received_rows, sent_rows, **options)
 
     with mock.patch.object(dist, "all_to_all_single", counting):
