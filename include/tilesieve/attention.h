@@ -33,6 +33,9 @@ struct AttentionInputs {
   // Left to other streams. The Hopper kernels otherwise hold every one to their end, so that a transfer that
   // runs as a kernel cannot start.
   int spare_multiprocessors = 0;
+  // About the most queries that see any one key, if known. It helps a backward pass with few keys to keep the
+  // whole GPU busy to its end.
+  int most_queries_per_key = 0;
 };
 
 // Contiguous when written; any strides when read by the backward pass.

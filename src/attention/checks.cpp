@@ -134,6 +134,7 @@ Problem checked_problem(const AttentionInputs& inputs) {
   }
   require(inputs.spare_multiprocessors >= 0, "spare_multiprocessors is ", inputs.spare_multiprocessors,
           ", but must not be negative");
+  problem.most_queries_per_key = std::clamp(inputs.most_queries_per_key, 0, problem.query_length);
   problem.spare_multiprocessors = inputs.spare_multiprocessors;
   set_score_options(problem, inputs);
   set_mask(problem, inputs);

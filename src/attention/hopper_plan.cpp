@@ -13,6 +13,9 @@ namespace {
 // With fewer items than this for each SM, uneven ones leave SMs idle at the end.
 constexpr int kItemsPerSm = 3;
 
+// Writing and adding up one item's part of dK and dV delays a launch as much as this many queries do an item.
+constexpr int kQueriesPerPart = 4;
+
 // Below this, the rows and tiles that a pair's taller tile wastes cost more than sharing the others saves.
 constexpr int kFewestPairedTokens = 4096;
 
@@ -33,6 +36,16 @@ int backward_heads_per_stream(const Problem& problem, int tiles, int sm_count) {
   int heads =
       static_cast<int>(std::clamp<std::int64_t>(single_head_items / sm_count / kItemsPerSm, 1, shared));
   while (shared % heads != 0) --heads;
+  if (problem.most_queries_per_key == 0) return heads;
+
+  // The longest item may be the last to start. Both terms count the time that an item takes for one query.
+  const auto loss = [&](int count) {
+    return std::int64_t{count} * problem.most_queries_per_key +
+           (count < shared ? kQueriesPerPart * single_head_items / count : 0);
+  };
+  for (int fewer = heads - 1; fewer > 0; --fewer) {
+    if (shared % fewer == 0 && loss(fewer) < loss(heads)) heads = fewer;
+  }
   return heads;
 }
 

@@ -61,6 +61,7 @@ struct Problem {
   std::optional<Descales> fp8 = std::nullopt;
   int maxima_block = 0;  // keys in each block of Results::maxima; 0 if those are not wanted
   int spare_multiprocessors = 0;
+  int most_queries_per_key = 0;  // 0 if unknown
 };
 
 struct Results {

@@ -54,17 +54,21 @@ void backward(const AttentionInputs& inputs, TensorView out, TensorView lse, Ten
                      workspace_beside(inputs.q, workspace), current_stream(inputs.q.device));
 }
 
-// Takes the spare multiprocessors before Function's own arguments.
+// For a stage of attention over a group: takes the two hints before Function's own arguments.
 template <auto Function>
-struct Sparing;
+struct Staged;
 
-template <class... Rest, void (*Function)(const AttentionInputs&, Rest...)>
-struct Sparing<Function> {
-  static void call(const AttentionInputs& given, int spare_multiprocessors, Rest... rest) {
+template <class Result, class... Rest, Result (*Function)(const AttentionInputs&, Rest...)>
+struct Staged<Function> {
+  static Result hinted(const AttentionInputs& given, int spare_multiprocessors, int most_queries_per_key,
+                       Rest... rest) {
     AttentionInputs inputs = given;
     inputs.spare_multiprocessors = spare_multiprocessors;
-    Function(inputs, rest...);
+    inputs.most_queries_per_key = most_queries_per_key;
+    return Function(inputs, rest...);
   }
+
+  static constexpr auto kCall = WithInputs<hinted>::call;
 };
 
 }  // namespace
@@ -73,7 +77,9 @@ TILESIEVE_EXPORT(attention_forward_workspace, WithInputs<attention_forward_works
 TILESIEVE_EXPORT(attention_forward, WithInputs<forward>::call)
 TILESIEVE_EXPORT(attention_backward_workspace, WithInputs<backward_workspace>::call)
 TILESIEVE_EXPORT(attention_backward, WithInputs<backward>::call)
-TILESIEVE_EXPORT(attention_forward_sparing, WithInputs<Sparing<forward>::call>::call)
-TILESIEVE_EXPORT(attention_backward_sparing, WithInputs<Sparing<backward>::call>::call)
+TILESIEVE_EXPORT(stage_forward_workspace, Staged<attention_forward_workspace>::kCall)
+TILESIEVE_EXPORT(stage_forward, Staged<forward>::kCall)
+TILESIEVE_EXPORT(stage_backward_workspace, Staged<backward_workspace>::kCall)
+TILESIEVE_EXPORT(stage_backward, Staged<backward>::kCall)
 
 }  // namespace tilesieve::ffi

@@ -68,8 +68,8 @@ def test_eight_ranks_get_equal_tokens_and_like_work(name):
     assert max(loads) <= 1.05 * sum(loads) / 8
 
 
-@given(st.lists(st.integers(0, 90), min_size=1, max_size=5), st.randoms())
-def test_routes_bring_each_needed_block_once_in_even_rounds(counts, random):
+@given(st.lists(st.integers(0, 90), min_size=1, max_size=12), st.randoms())
+def test_routes_bring_each_needed_block_once_in_bounded_rounds(counts, random):
     owners = [rank for rank, count in enumerate(counts) for _ in range(count)]
     share = random.random()
     wanted = [
@@ -86,7 +86,8 @@ def test_routes_bring_each_needed_block_once_in_even_rounds(counts, random):
         assert [block for _, block in trips] == blocks
         sizes = [sum(number == each for number, _ in trips) for each in range(routes.rounds)]
         assert sum(sizes) == len(blocks)
-        assert max(sizes, default=0) <= max(*counts, 64)
+        assert sum(sizes[:1]) <= max(*counts, 64)
+        assert max(sizes, default=0) <= 4 * max(*counts, 64)
         assert [bool(size) for size in sizes] == sorted(map(bool, sizes), reverse=True)
 
 

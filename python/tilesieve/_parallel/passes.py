@@ -106,7 +106,7 @@ class Passes:
             if stage := each.stage:
                 keys, values = self._keys_and_values(fetched, v)
                 part = self._attend(
-                    self._rows(stage, q), keys, values, None, stage.mask, wide_dtype, beside=coming
+                    self._rows(stage, q), keys, values, None, stage, wide_dtype, beside=coming
                 )
                 self._framework.library().parallel_merge(out, lse, *part, stage.places)
         return [out.to(q.dtype), lse, *kept]
@@ -142,7 +142,7 @@ class Passes:
                     self._rows(stage, x, axis) for x, axis in ((out, 1), (lse, 2), (d_out, 1), (d_lse, 2))
                 ]
                 d_rows, *parts, _ = self._differentiate(
-                    self._rows(stage, q), parts[0], parts[1], None, stage.mask, rows
+                    self._rows(stage, q), parts[0], parts[1], None, stage, rows
                 )
                 d_q.add(d_rows, stage.places)
             tokens_first = [self._framework.swapped(x, 1) for x in parts]
@@ -176,24 +176,28 @@ class Passes:
     def _rows(self, stage: Stage, x: Array | None, axis: int = 1) -> Array:
         return x if stage.rows is None or x is None else self._framework.take(x, axis, stage.rows)
 
+    def _inputs(self, *operands: Array, stage: Stage, beside_transfers: bool) -> tuple[object, ...]:
+        q, k, v, sink = operands
+        spare = self._peers.multiprocessors if beside_transfers else 0
+        return *self._options.inputs(q, k, v, sink, stage.mask), spare, stage.most_queries_per_key
+
     def _attend(
         self,
         q: Array,
         k: Array,
         v: Array,
         sink: Array | None,
-        mask: MaskParts,
+        stage: Stage,
         wide_dtype: object,
         beside: _InFlight | None,
     ) -> tuple[Array, Array]:
         framework, native = self._framework, self._framework.library()
-        inputs = self._options.inputs(q, k, v, sink, mask)
+        inputs = self._inputs(q, k, v, sink, stage=stage, beside_transfers=beside is not None)
         batch, queries, heads, _ = q.shape
         out = framework.empty([batch, queries, heads, v.shape[3]], q.dtype)
         lse = framework.empty([batch, heads, queries], wide_dtype)
-        workspace = framework.empty([native.attention_forward_workspace(*inputs)], "uint8")
-        spare = self._peers.multiprocessors if beside else 0
-        native.attention_forward_sparing(*inputs, spare, out, lse, None, workspace)
+        workspace = framework.empty([native.stage_forward_workspace(*inputs)], "uint8")
+        native.stage_forward(*inputs, out, lse, None, workspace)
         return out, lse
 
     def _differentiate(
@@ -202,18 +206,17 @@ class Passes:
         k: Array,
         v: Array,
         sink: Array | None,
-        mask: MaskParts,
+        stage: Stage,
         rows: Sequence[Array],
         *,
         d_sink: bool = False,
     ) -> list[Array]:
         """`rows` are out, lse and their gradients: those over all keys, which give each part its share."""
         framework, native = self._framework, self._framework.library()
-        inputs = self._options.inputs(q, k, v, sink, mask)
+        inputs = self._inputs(q, k, v, sink, stage=stage, beside_transfers=bool(self._plan.rounds))
         gradients = [framework.empty(x.shape, x.dtype) for x in (q, k, v)]
         gradients.append(framework.empty([q.shape[2]], rows[1].dtype) if d_sink else None)
         arguments = *rows, *gradients, framework.is_deterministic()
-        workspace = framework.empty([native.attention_backward_workspace(*inputs, *arguments)], "uint8")
-        spare = self._peers.multiprocessors if self._plan.rounds else 0
-        native.attention_backward_sparing(*inputs, spare, *arguments, workspace)
+        workspace = framework.empty([native.stage_backward_workspace(*inputs, *arguments)], "uint8")
+        native.stage_backward(*inputs, *arguments, workspace)
         return gradients

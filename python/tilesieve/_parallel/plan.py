@@ -13,11 +13,12 @@ _MOST_PICKED = 0.75
 
 
 class Stage(NamedTuple):
-    """Attention to the keys fetched in one round."""
+    """Attention to the local keys, or to those fetched in one round."""
 
     mask: MaskParts
-    rows: Array | None  # the queries that see them, or None for all
-    places: Array | None  # of each block of queries among `rows`
+    most_queries_per_key: int
+    rows: Array | None = None  # the queries that see them, or None for all
+    places: Array | None = None  # of each block of queries among `rows`
 
 
 class Round(NamedTuple):
@@ -29,8 +30,13 @@ class Round(NamedTuple):
 
 
 class Plan(NamedTuple):
-    local: MaskParts
+    local: Stage
     rounds: list[Round]
+
+
+def _stage(mask: MaskParts, tiles_of_keys: list[int]) -> Stage:
+    planes = max(mask.storage.shape[0] * mask.storage.shape[1], 1)
+    return Stage(mask, min(max(tiles_of_keys, default=0) * BLOCK // planes, mask.query_length))
 
 
 class Planner:
@@ -65,30 +71,34 @@ class Planner:
                 received[number][peer].append(self._keys[peer][block])
 
         own_keys = self._keys[self._rank]
-        stages = self._stages([[block for blocks in each for block in blocks] for each in received])
+        local, stages = self._stages(
+            own_keys, [[block for blocks in each for block in blocks] for each in received]
+        )
         rounds = []
         for outgoing, incoming, stage in zip(sent, received, stages, strict=True):
             blocks = [block for each in outgoing for block in each]
             sent_counts = [len(each) * BLOCK for each in outgoing]
             received_counts = [len(each) * BLOCK for each in incoming]
             rounds.append(Round(sent_counts, received_counts, *self._picks(blocks, own_keys), stage))
-        return Plan(select(self._framework, self._mask, self._queries, own_keys, padded=False), rounds)
+        return Plan(local, rounds)
 
     def _select(self, queries: Sequence[Span], keys: Sequence[Span]) -> MaskParts:
         return select(self._framework, self._mask, queries, keys, padded=True)
 
-    def _stages(self, fetched: list[list[Span]]) -> list[Stage | None]:
+    def _stages(self, own_keys: list[Span], fetched: list[list[Span]]) -> tuple[Stage, list[Stage | None]]:
+        local = select(self._framework, self._mask, self._queries, own_keys, padded=False)
         masks = [self._select(self._queries, keys) for keys in fetched if keys]
+        (_, local_counts), *counts = count_tiles(self._framework, [local, *masks])
         stages: list[Stage | None] = []
-        for keys, mask, (counts, _) in zip(fetched, masks, count_tiles(self._framework, masks), strict=False):
-            seeing = [block for block, count in enumerate(counts) if count > 0]
-            if len(seeing) > _MOST_PICKED * len(counts):
-                stages.append(Stage(mask, None, None))
-                continue
-            picked = self._select([self._queries[block] for block in seeing], keys)
-            rows, places = self._picks(seeing, self._queries)
-            stages.append(Stage(picked, rows[: picked.query_length], places))
-        return stages + [None] * (len(fetched) - len(stages))
+        for keys, mask, (of_queries, of_keys) in zip(fetched, masks, counts, strict=False):
+            stage = _stage(mask, of_keys)
+            seeing = [block for block, count in enumerate(of_queries) if count > 0]
+            if len(seeing) <= _MOST_PICKED * len(of_queries):
+                picked = self._select([self._queries[block] for block in seeing], keys)
+                rows, places = self._picks(seeing, self._queries)
+                stage = stage._replace(mask=picked, rows=rows[: picked.query_length], places=places)
+            stages.append(stage)
+        return _stage(local, local_counts), stages + [None] * (len(fetched) - len(stages))
 
     def _picks(self, picked: list[int], blocks: list[Span]) -> tuple[Array, Array]:
         """Return the picked blocks' tokens, and each block's places among them. The last token pads."""
