@@ -19,6 +19,9 @@ enum class Method : std::uint8_t {
 // The rank of each chunk. Ranks get equally many, and each leftover goes to the one that is then lightest.
 std::vector<int> assign(std::span<const std::int64_t> work, int ranks, Method method);
 
+// `balance` expects a rank to fetch keys in rounds: first as many as it holds, then so many times that.
+inline constexpr int kLaterRoundFactor = 4;
+
 struct Balance {
   int chunk_tokens;
   std::vector<int> owners;  // of each chunk

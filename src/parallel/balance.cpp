@@ -11,10 +11,11 @@ namespace {
 constexpr double kTolerance = 0.005;
 constexpr int kOutlierFactor = 4;
 
-// In the time of one tile: moving a tile of queries in and out, and all that a fetched tile of keys brings
-// with it, of which most is another pass over about as many queries.
-constexpr int kQueryCost = 3;
-constexpr int kFetchCost = 7;
+// In the time of one tile, as fitted to an H100. Each round after a rank's first is another pass over its
+// queries.
+constexpr int kQueryCost = 3;  // for each tile of queries
+constexpr int kRoundCost = 7;  // likewise
+constexpr int kFetchCost = 2;  // for each tile of keys
 
 struct Chunk {
   Range tiles;
@@ -30,23 +31,26 @@ class Share {
   void add(const Chunk& chunk) { change(chunk, 1); }
   void remove(const Chunk& chunk) { change(chunk, -1); }
 
-  // Must follow any change.
-  int64_t settle(int64_t fetch_cost) {
-    fetch_cost_ = fetch_cost;
+  // Must follow any change. Returns the rank's time, with fetching counted `weight` times.
+  int64_t settle(int64_t weight) {
+    fetch_cost_ = kFetchCost * weight;
     unreached_.assign(1, 0);
     reached_once_.assign(1, 0);
     reached_.assign(1, 0);
     int readers = 0;
     int fetched = 0;
+    int held = 0;
     for (std::size_t tile = 0; tile < owned_.size(); ++tile) {
       readers += reach_edges_[tile];
       const bool remote = owned_[tile] == 0;
+      held += owned_[tile];
       fetched += remote && readers > 0;
       unreached_.push_back(unreached_.back() + (remote && readers == 0));
       reached_once_.push_back(reached_once_.back() + (remote && readers == 1));
       reached_.push_back(reached_.back() + (readers > 0));
     }
-    return work_ + fetch_cost_ * fetched;
+    const int later_rounds = fetched > held ? ceil_div(fetched - held, kLaterRoundFactor * held) : 0;
+    return work_ + fetch_cost_ * fetched + kRoundCost * weight * held * later_rounds;
   }
 
   // Estimates, since a chunk gained and one lost may reach the same keys.
@@ -93,9 +97,10 @@ class Deal {
     deal_in_order();
   }
 
-  void improve(int64_t fetch_cost) {
-    fetch_cost_ = fetch_cost;
-    for (std::size_t rank = 0; rank < loads_.size(); ++rank) loads_[rank] = shares_[rank].settle(fetch_cost);
+  void improve(int64_t fetch_weight) {
+    fetch_weight_ = fetch_weight;
+    for (std::size_t rank = 0; rank < loads_.size(); ++rank)
+      loads_[rank] = shares_[rank].settle(fetch_weight);
     keep();
     // An exchange that leaves another rank as slow only adds traffic, unless more follow.
     while (!is_even() && exchange()) {
@@ -200,7 +205,7 @@ class Deal {
       Share& share = shares_[owners_[lost]];
       share.remove(chunks_[lost]);
       share.add(chunks_[gained]);
-      loads_[owners_[lost]] = share.settle(fetch_cost_);
+      loads_[owners_[lost]] = share.settle(fetch_weight_);
     }
     std::swap(owners_[first], owners_[second]);
     std::swap(first, second);
@@ -213,7 +218,7 @@ class Deal {
   std::vector<int64_t> loads_;
   std::vector<int> kept_owners_;
   int64_t kept_slowest_ = 0;
-  int64_t fetch_cost_ = 0;
+  int64_t fetch_weight_ = 0;
 };
 
 std::vector<TileRuns> checked_runs(Work reach, int64_t tiles) {
@@ -257,7 +262,7 @@ Balance balance(Work tiles, Work reach, int64_t distinct_masks, int ranks) {
     for (const bool starts_blind : {false, true}) {
       Deal deal(chunks, count, ranks);
       if (starts_blind) deal.improve(0);
-      deal.improve(kFetchCost * distinct_masks);
+      deal.improve(distinct_masks);
       const auto time = static_cast<double>(deal.time());
       // Later deals move more or smaller pieces, so they have to gain something.
       if (best.owners.empty() || time * (1 + kTolerance) < best_time) {

@@ -141,6 +141,14 @@ TEST(Plan, StreamsTakeEachHeadOnceAndSpanOneKvHeadAndOneMaskPlane) {
 
 // tests/attention/test_long.py picks its sizes to reach these two paths.
 
+TEST(Plan, SplitsHeadsOnlyWhereItemsAreKnownToBeLong) {
+  Problem problem = masked_problem(16384, 16384, 16, 4);
+  for (const auto& [queries, heads] : {std::pair(0, 4), {768, 4}, {16384, 1}}) {
+    problem.most_queries_per_key = queries;
+    EXPECT_EQ(make_plan(problem, Job::kBackward, kH100).schedule.streams.heads, heads);
+  }
+}
+
 TEST(Plan, PairsBlocksFrom4096QueriesOn) {
   for (const int queries : {4095, 4096}) {
     Problem problem = masked_problem(queries, 1, 1, 1);

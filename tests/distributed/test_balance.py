@@ -59,9 +59,11 @@ def test_eight_ranks_get_equal_tokens_and_like_work(name):
         Planner(framework("cpu"), tiles.MaskParts.of(mask), layout.blocks(rank), layout, rank)
         for rank in range(8)
     ]
+    fetched = [planner.need().bit_count() for planner in planners]
     loads = [
-        sum(3 + work[begin // 128] for begin, _ in layout.blocks(rank)) + 7 * planner.need().bit_count()
-        for rank, planner in enumerate(planners)
+        sum(3 + work[begin // 128] + 7 * ((count > 128) + (count > 640)) for begin, _ in layout.blocks(rank))
+        + 2 * count
+        for rank, count in enumerate(fetched)
     ]
     assert chunk <= 512
     assert layout.lengths() == [2**14] * 8

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 # Shorter rounds would be bound by their launches.
 FEWEST_ROUND_BLOCKS = 64
 # Each round costs a pass over the queries, so those after the first, which is kept, are larger.
+# The library's balancing counts on this factor, as kLaterRoundFactor.
 LATER_ROUND_FACTOR = 4
 
 
