@@ -17,6 +17,15 @@ MOST_RANKS = 4
 _SECONDS = 100
 
 
+def start(function, *arguments):
+    """Forked from a process that has done the slow imports, unless those may have initialised CUDA."""
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor", "tvm_ffi"])
+    process = context.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
 def join(store, rank, size, seconds=60, backend="gloo"):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -65,12 +74,10 @@ class Ranks:
                 self.stop()
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
         store = self._folders.mktemp("ranks") / "store"
         for rank in range(MOST_RANKS):
-            ours, theirs = context.Pipe()
-            self._processes.append(context.Process(target=_serve, args=(store, rank, theirs), daemon=True))
-            self._processes[-1].start()
+            ours, theirs = multiprocessing.Pipe()
+            self._processes.append(start(_serve, store, rank, theirs))
             self._pipes.append(ours)
 
     def stop(self):

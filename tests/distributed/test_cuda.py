@@ -2,7 +2,6 @@
 
 import json
 import math
-import multiprocessing
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 import tilesieve
-from distributed.ranks import join, on_ranks
+from distributed.ranks import join, on_ranks, start
 from tilesieve._native import library
 from tilesieve.distributed import BalancedMask
 
@@ -36,10 +35,7 @@ def _over_nccl(store):
 
 
 def test_nccl_at_world_size_one(tmp_path):
-    process = multiprocessing.get_context("spawn").Process(
-        target=_over_nccl, args=(tmp_path / "store",), daemon=True
-    )
-    process.start()
+    process = start(_over_nccl, tmp_path / "store")
     process.join(100)
     assert process.exitcode == 0
 

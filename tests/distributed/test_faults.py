@@ -1,7 +1,6 @@
 """A fault on one rank is an error on all, never a hang."""
 
 import datetime
-import multiprocessing
 import os
 import time
 
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tilesieve
-from distributed.ranks import join, on_ranks
+from distributed.ranks import join, on_ranks, start
 from tilesieve import masks
 from tilesieve.distributed import BalancedMask
 
@@ -75,15 +74,7 @@ def _attend_beside_a_failing_rank(store, rank, failure):
 
 @pytest.mark.parametrize("failure", ["dies", "stalls"])
 def test_a_rank_that_fails_between_the_passes(tmp_path, failure):
-    context = multiprocessing.get_context("spawn")
-    ranks = [
-        context.Process(
-            target=_attend_beside_a_failing_rank, args=(tmp_path / "store", rank, failure), daemon=True
-        )
-        for rank in range(2)
-    ]
-    for process in ranks:
-        process.start()
+    ranks = [start(_attend_beside_a_failing_rank, tmp_path / "store", rank, failure) for rank in range(2)]
     ranks[0].join(100)
     status = ranks[0].exitcode
     for process in ranks:
