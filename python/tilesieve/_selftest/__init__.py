@@ -1,0 +1,1 @@
+"""What `tilesieve selftest` runs. Nothing here is public API."""
