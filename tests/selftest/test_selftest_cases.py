@@ -31,11 +31,12 @@ def failed_checks(name):
     return {check.name for check in CASES[name].run() if not check.passed}
 
 
-def test_the_native_cases_that_the_cpu_back_end_leaves_out_pass_there_too():
+def test_the_cases_of_the_cpu_and_of_the_native_kernels_pass():
     """In one test, since they share their weights."""
-    left_out = NATIVE_CASES.keys() - {case.name for case in Backend("cpu", "cpu").cases()}
-    assert left_out
-    assert {name: failed for name in sorted(left_out) if (failed := failed_checks(name))} == {}
+    names = NATIVE_CASES.keys() | {case.name for case in Backend("cpu", "cpu").cases()}
+    families = {"attention", "neighborhood", "decoding", "norm", "w4a16", "w4a4", "products", "quantiser"}
+    assert {name.partition("-")[0] for name in names} == families
+    assert {name: failed for name in sorted(names) if (failed := failed_checks(name))} == {}
 
 
 @pytest.mark.parametrize("name", ["w4a4-one-token", "products-every-scale"])

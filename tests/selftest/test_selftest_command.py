@@ -44,18 +44,18 @@ def machine(monkeypatch):
     return machine
 
 
-def test_the_cpu_passes_in_a_real_child(capsys, monkeypatch):
+def test_a_back_end_passes_in_a_real_child(capsys, monkeypatch):
+    monkeypatch.setattr(backends, "offered", lambda _: [backends.Backend("decoding", "cpu")])  # the quickest
     monkeypatch.setenv("TILESIEVE_LINE_INFO", "1")
     monkeypatch.setenv("TILESIEVE_TOKEN", "hunter2")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests have the other cores
     status = main(["selftest", "--device", "cpu"])
     report, progress = capsys.readouterr()
     assert status == 0, report
-    families = "attention-", "neighborhood-", "decoding-", "norm-", "w4a16-", "w4a4-", "products-"
-    facts = tilesieve.__version__, torch.__version__, "only the CPU", "TILESIEVE_LINE_INFO=1", "Passed: cpu"
-    assert [each for each in (*facts, *(f"ok    {name}" for name in families)) if each not in report] == []
+    facts = tilesieve.__version__, torch.__version__, "only the CPU", "TILESIEVE_LINE_INFO=1"
+    assert [each for each in (*facts, "ok    decoding-paged", "Passed: ") if each not in report] == []
     assert "hunter2" not in report
-    assert "cpu: [1/" in progress
+    assert "decoding: [2/2] decoding-paged" in progress
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     top_k: int
     routes: int  # those beyond the counts have the id -1
     counts: tuple[int, ...]  # of routes to each expert
+    moved: bool = False  # loaded on the CPU, so that the device has to pack the weights anew
 
 
 # So few items, of so many steps, that blocks split those of both products.
@@ -50,6 +51,7 @@ def _crowded(load: operands.Load, busiest: int) -> Problem:
 _ANY_DEVICE = [Problem("one-token", _DEEP, 2, 2, (0, 1, 0, 1)), _deep(MIDDLE, 1, 97, 0, 59)]
 PROBLEMS = [
     *_ANY_DEVICE,
+    _deep(NARROW, 9, 3, 2, 17)._replace(name="moved", moved=True),
     _deep(NARROW, 1, 0, 19, 9),
     _deep(SMALL, 37, 0, 5, 30),
     _deep(WIDE, 117, 201, 0, 1),
@@ -107,9 +109,12 @@ def _expected(shape: Shape, x: Tensor, ids: Tensor, weights: Tensor, quantized: 
 
 
 def _run(problem: Problem, device: str, quantized: bool, native_order: bool) -> list[Check]:
-    layer = SparseExperts(*problem.shape, quantize_activations=quantized, device=device)
+    layer = SparseExperts(
+        *problem.shape, quantize_activations=quantized, device="cpu" if problem.moved else device
+    )
     for number, expert in enumerate(_experts(problem.shape)):
         layer._store(number, expert.projections)
+    layer.to(device)
     checks.require_order(layer._native_order, native_order)
     inputs = _inputs(problem)
     with checks.poisoned_allocations():

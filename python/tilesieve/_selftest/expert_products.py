@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilesieve._checkpoints.format import Projection
+from tilesieve._native import library
 from tilesieve._selftest import expert_checks as checks
 from tilesieve._selftest import expert_operands as operands
 from tilesieve._selftest.expert_operands import MIDDLE, NARROW, SMALL, WIDE
@@ -94,7 +95,8 @@ def _run(problem: Problem, device: str, native_order: bool) -> list[Check]:
 
     with checks.poisoned_allocations():
         packed = _ops.compress(weights.codes.to(device), weights.scales.to(device), problem.columns)
-        checks.require_order(packed[0].dtype == torch.int8, native_order)
+        native_sfa_bytes = library().moe_padded_sfa_bytes(experts, *sizes, True)
+        checks.require_order(len(packed[2]) == native_sfa_bytes, native_order)
         arguments = (
             *packed,
             *_ops.quant_act(x, global_scales.to(device), counts, 0),
