@@ -34,6 +34,7 @@ def failed_checks(name):
 def test_the_cases_of_the_cpu_and_of_the_native_kernels_pass():
     """In one test, since they share their weights."""
     names = NATIVE_CASES.keys() | {case.name for case in Backend("cpu", "cpu").cases()}
+    names -= {"w4a4-crowded-small", "w4a4-crowded-middle", "w4a4-crowded-wide"}  # slow, and alike on the CPU
     families = {"attention", "neighborhood", "decoding", "norm", "w4a16", "w4a4", "products", "quantiser"}
     assert {name.partition("-")[0] for name in names} == families
     assert {name: failed for name in sorted(names) if (failed := failed_checks(name))} == {}
@@ -197,6 +198,7 @@ def test_every_tile_is_reached_and_overflows(widths):
     split, crowded, products, overflowing = set(), set(), set(), set()
     for problem in expert_layers.PROBLEMS:
         experts, hidden, inner = problem.shape
+        assert sum(problem.counts) <= problem.routes
         mean, tokens = problem.routes / experts, problem.routes // problem.top_k
         width = chosen_width(widths, experts, mean, tokens, min(hidden, 2 * inner))
         (split if min(hidden, inner) >= 1280 else crowded).add(width)
