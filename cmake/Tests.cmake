@@ -22,6 +22,10 @@ add_executable(tilesieve_tests EXCLUDE_FROM_ALL ${test_sources})
 target_include_directories(tilesieve_tests PRIVATE tests/cpp)
 target_compile_definitions(tilesieve_tests PRIVATE "FAKE_CUDA_LIBRARY=\"$<TARGET_FILE:fake_cuda>\""
                            "DOCS_FOLDER=\"${PROJECT_SOURCE_DIR}/docs\"")
+# These hold our layouts against CUTLASS's, which needs the CUDA runtime's headers.
+file(GLOB cutlass_tests tests/cpp/cutlass/*.cpp)
+set_source_files_properties(${cutlass_tests} PROPERTIES COMPILE_OPTIONS
+                            "-isystem${CUTLASS_DIR};-isystem${CUDA_HEADERS_DIR}")
 target_compile_options(tilesieve_tests PRIVATE -O1)
 target_link_libraries(tilesieve_tests PRIVATE tilesieve_core fake_cuda GTest::gmock GTest::gtest_main)
 # An RPATH, unlike a RUNPATH, outranks a real driver on LD_LIBRARY_PATH.

@@ -15,7 +15,7 @@ MAX_WORKERS = 12  # each holds a CUDA context
 # The folders of tests/ that exercise each family, without their subfolders.
 _FAMILIES = {
     "attention": ("attention", "decoding", "masks", "compat", "integrations", "examples", "bench", "runtime"),
-    "moe": ("moe",),
+    "moe": ("moe", "selftest"),
     "neighborhood": ("neighborhood", "compat/natten", "integrations/diffusers", "bench/neighborhood"),
     "norm": ("norm", "compat/activation", "bench/norm"),
     "parallel": ("distributed",),

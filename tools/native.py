@@ -11,7 +11,10 @@ TREE = BUILD / "native"
 # Kept out of .venv, where their CUDA headers could shadow those that match PyTorch's NVRTC.
 HEADERS = BUILD / "requirements"
 _REQUIRES: list[str] = PROJECT["build-system"]["requires"]
-HEADER_PACKAGES = [name for name in _REQUIRES if name.startswith(("apache-tvm-ffi", "nvidia-"))]
+HEADER_PACKAGES = [
+    *(name for name in _REQUIRES if name.startswith(("apache-tvm-ffi", "nvidia-"))),
+    "nvidia-cuda-crt==13.0.*",  # for the tests that compile CUTLASS on the host
+]
 BACKEND_PACKAGES = [name for name in _REQUIRES if name not in HEADER_PACKAGES]
 
 

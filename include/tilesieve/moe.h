@@ -17,13 +17,25 @@ struct SparseWeights {
   Tensor scales;  // [experts, rows, columns / 32]: e4m3, not negative and not NaN
 };
 
-// The same in the kernels' order, on any device. That order may change with any release: do not store it.
+// The order of packed weights decides which kernels multiply them.
+enum class WeightOrder : std::uint8_t {
+  kGeneral,    // serves any device, with activations quantised or not
+  kNativeFp4,  // for Blackwell's sparse FP4 instructions, and so only with quantised activations
+};
+
+// For experts whose activations are quantised. kNativeFp4 once this kind of GPU has passed `tilesieve
+// selftest`, or if TILESIEVE_NATIVE_FP4 forces it. Warns once if the test is all that is missing.
+WeightOrder best_weight_order(DLDevice device);
+
+// SparseWeights in one of the kernels' orders, on any device. Those may change with any release: do not store
+// them.
 struct PackedWeights {
   Tensor codes;  // all three are contiguous uint8, aligned to 16 bytes, with the shapes of packed_shapes
   Tensor positions;
   Tensor scales;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
+  WeightOrder order = WeightOrder::kGeneral;
 };
 
 struct PackedShapes {

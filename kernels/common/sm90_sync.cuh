@@ -111,11 +111,11 @@ class Ring {
 
   TS_DEVICE static uint32_t stage(uint32_t load) { return load % kStages; }
 
-  // The producer arrives once, unless a whole warp fills the stage.
-  TS_DEVICE void init(int consumer_warps, int producer_arrivals = 1) {
+  // The producer arrives once, unless a whole warp fills the stage. Other consumers arrive on `releases`.
+  TS_DEVICE void init(int consumer_warps, int producer_arrivals = 1, int other_consumers = 0) {
     for (int i = 0; i < kStages; ++i) {
       full_[i].init(producer_arrivals);
-      empty_[i].init(consumer_warps * (kWarpArrivals + kBlocks - 1));
+      empty_[i].init(consumer_warps * (kWarpArrivals + kBlocks - 1) + other_consumers);
     }
   }
 
@@ -127,8 +127,10 @@ class Ring {
 
   TS_DEVICE void wait(uint32_t load, const char* name) { full_[stage(load)].wait(load / kStages, name); }
 
+  TS_DEVICE Barrier& releases(uint32_t load) { return empty_[stage(load)]; }
+
   TS_DEVICE void release(uint32_t load, bool wanted = true) {
-    Barrier& empty = empty_[stage(load)];
+    Barrier& empty = releases(load);
     empty.arrive_as_warp(wanted);
     if (kBlocks > 1 && elected() && wanted) empty.arrive_in(blockIdx.x % 2 ^ 1);
   }

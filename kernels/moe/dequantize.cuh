@@ -3,18 +3,9 @@
 
 #include "common/numbers.cuh"
 #include "common/warp.cuh"
-#include "moe/token_layout.h"
+#include "moe/tile_shape.h"
 
 namespace tilesieve::moe {
-
-// One step of a panel and of a tile.
-template <int kWidth>
-struct alignas(1024) Stage {
-  TokenGroup tokens[kWidth / kGroupRows];
-  Codes codes;
-  Positions positions;
-  Scales scales;
-};
 
 // The survivors among one block's 32 columns, for a warp's 16 rows.
 struct SparseFragment {

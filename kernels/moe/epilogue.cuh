@@ -1,4 +1,4 @@
-// What four warps do with their sums, on either back end: join them with other blocks', scale them, turn them
+// What four warps do with their sums, on any back end: join them with other blocks', scale them, turn them
 // into rows of tokens, and activate and quantise those on the way out.
 #pragma once
 
@@ -59,7 +59,8 @@ class Epilogue {
     }
     reclaim_tile();
     results = {};
-    const float alphas[] = {factors_.alphas[0] * kWeightShortfall, factors_.alphas[1] * kWeightShortfall};
+    constexpr float kShortfall = kShape.native() ? 1 : kWeightShortfall;
+    const float alphas[] = {factors_.alphas[0] * kShortfall, factors_.alphas[1] * kShortfall};
 #pragma unroll
     for (int band = 0; band < kShape.bands; ++band) {
 #pragma unroll
@@ -119,7 +120,7 @@ class Epilogue {
       const auto home = [&](uint32_t matrix, uint32_t token) -> Octet& {
         return (&tile.at(matrix / 2 * kGroupRows + token, matrix % 2 * kBandStrips + strip))[group * 64];
       };
-      if constexpr (kShape.hopper) {
+      if constexpr (kShape.has_fetching_warps()) {
         asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                          shared_address(&home(lane / 8, lane % 8))),
                      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
@@ -199,6 +200,12 @@ class Epilogue {
           const int row = work.tile.first + token;
           if (live) store_codes(out_.codes, work.expert, row, column, low, quantizer);
           if (live) store_codes(out_.codes, work.expert, row, column + kOctetColumns, high, quantizer);
+          continue;
+        }
+        if constexpr (kShape.native()) {
+          const int row = work.first_row + token;
+          if (live)
+            store_pair<CodedGroup>(out_.tokens, row, column, quantizer.coded(low), quantizer.coded(high));
           continue;
         }
         low = quantizer.rounded(low);

@@ -7,6 +7,7 @@
 
 namespace tilesieve::moe {
 
+template <class Group>
 __global__ void __launch_bounds__(kPassThreads) expand(const __grid_constant__ ExpandParams params) {
   constexpr int kRowThreads = kStepColumns / kChunkSpan;
   const PaddedCodes& in = params.codes;
@@ -24,15 +25,15 @@ __global__ void __launch_bounds__(kPassThreads) expand(const __grid_constant__ E
 #pragma unroll 4
     for (int i = threadIdx.x / kRowThreads; i < tile.rows; i += kPassThreads / kRowThreads) {
       const int row = tile.first + i;
-      Octet low = {};
-      Octet high = {};
+      CodedOctet low = {};
+      CodedOctet high = {};
       if (column < in.columns) {
         const auto* words = reinterpret_cast<const uint32_t*>(codes + in.code_index(expert, row, column));
         const unsigned char scale = scales[in.scale_index(expert, row, column / kBlockColumns)];
-        low = dequantized(words[0], scale);
-        high = dequantized(words[1], scale);
+        low = {words[0], scale};
+        high = {words[1], scale};
       }
-      store_chunks(params.out, first_row + row, column, low, high);
+      store_pair<Group>(params.out, first_row + row, column, low, high);
     }
   }
 }

@@ -24,8 +24,38 @@ TS_DEVICE void prefetch_weights(const Lookahead& lookahead, const Ranking& ranki
   if (expert >= 0) prefetch_steps(weights, weights.index(expert, 0, step % expert_steps), 1);
 }
 
+// What a lane has of a token, ready to be stored in any row. The whole warp must make it.
+template <class Group>
+struct Piece;
+
+template <>
+struct Piece<TokenGroup> {
+  Octet chunk;
+
+  TS_DEVICE Piece(const Octet& octet, bool quantizes, float global_scale)
+      : chunk(exchanged(quantizes ? BlockQuantizer(block_peak(octet), global_scale).rounded(octet) : octet)) {
+  }
+
+  TS_DEVICE void store(const TokenOperand& out, int row, int column, bool wanted) const {
+    TokenChunk* home = out.chunk(row, column, lane_index() % 2);
+    if (wanted) store_octet(home, chunk);
+  }
+};
+
+template <>
+struct Piece<CodedGroup> {
+  CodedOctet coded;
+
+  TS_DEVICE Piece(const Octet& octet, bool /*always quantises*/, float global_scale)
+      : coded(BlockQuantizer(block_peak(octet), global_scale).coded(octet)) {}
+
+  TS_DEVICE void store(const TokenOperand& out, int row, int column, bool wanted) const {
+    if (wanted) store_coded(out, row, column, coded);
+  }
+};
+
 // With kPlans, each block first ranks its own token's routes. For a few tokens that beats another kernel.
-template <bool kPlans>
+template <class Group, bool kPlans>
 __global__ void __launch_bounds__(kPassThreads) gather(const __grid_constant__ GatherParams params) {
   const Ranking& ranking = params.plan.ranking;
   const Routes& routes = ranking.routes;
@@ -67,14 +97,12 @@ __global__ void __launch_bounds__(kPassThreads) gather(const __grid_constant__ G
       const uint32_t scale_bits = __shfl_sync(kAllLanes, __float_as_uint(lane_scale), __ffs(left) - 1);
       const uint32_t alike = left & __ballot_sync(kAllLanes, __float_as_uint(lane_scale) == scale_bits);
       left &= ~alike;
-      const Octet chunk = exchanged(
-          quantizes ? BlockQuantizer(block_peak(octet), __uint_as_float(scale_bits)).rounded(octet) : octet);
+      const Piece<Group> piece(octet, quantizes, __uint_as_float(scale_bits));
       for (int base = 0; base < choices; base += kRoutesAtOnce) {
 #pragma unroll
         for (int choice = base; choice < base + kRoutesAtOnce; ++choice) {
-          TokenChunk* home =
-              params.out.chunk(__shfl_sync(kAllLanes, lane_row, choice), column, lane_index() % 2);
-          if (in_a_step && (alike >> choice & 1) != 0) store_octet(home, chunk);
+          piece.store(params.out, __shfl_sync(kAllLanes, lane_row, choice), column,
+                      in_a_step && (alike >> choice & 1) != 0);
         }
       }
     }

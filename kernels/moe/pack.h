@@ -1,7 +1,7 @@
-// Between a checkpoint's order and that of weight_layout.h, one twin's step at a time.
+// Between a checkpoint's order and that of weight_layout.h or native_layout.h, one twin's step at a time.
 #pragma once
 
-#include "moe/weight_layout.h"
+#include "moe/native_layout.h"
 
 namespace tilesieve::moe {
 
@@ -58,6 +58,7 @@ struct Repacking {
   int blocks;  // in a row
   int panels;
   int steps;
+  bool native;
 
   // What a tile holds of the checkpoint.
   struct Tile {
@@ -75,6 +76,17 @@ struct Repacking {
   }
 
   TS_PORTABLE void pack(const Tile& tile, int strip, int twin) const {
+    native ? pack_natively(tile, strip, twin) : pack_by_lane(tile, strip, twin);
+  }
+
+  TS_PORTABLE void unpack(const Tile& tile, int strip, int twin) const {
+    native ? unpack_natively(tile, strip, twin) : unpack_by_lane(tile, strip, twin);
+  }
+
+ private:
+  using TwinCodes = uint32_t[kBlockOctets][kStepBlocks];
+
+  TS_PORTABLE void pack_by_lane(const Tile& tile, int strip, int twin) const {
     TwinCodes plain = {};
     uint32_t scale_words[kStepBlocks / 2] = {};
 #pragma unroll
@@ -84,13 +96,12 @@ struct Repacking {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int64_t at = block_index(tile, row_in_panel(strip, twin, side), block);
-        const uint32_t scale = at < 0 ? 0 : scales[at] & 0x7fU;
-        const uint32_t masks = at < 0 ? 0 : mask[2 * at] | mask[2 * at + 1] << 8;
+        const uint32_t scale = scale_at(at);
         scale_bytes |= stored_scale(scale) << (4 + 16 * side);
+        positions |= block_positions(at) << 16 * side;
+        if (scale == 0) continue;
 #pragma unroll
         for (int octet = 0; octet < kBlockOctets; ++octet) {
-          positions |= positions_of(masks >> 4 * octet & 0xf) << (16 * side + 4 * octet);
-          if (scale == 0) continue;
           const unsigned char* pairs = values + 2 * (at * kBlockOctets + octet);
           plain[octet][block] |= (pairs[0] | uint32_t{pairs[1]} << 16) << 8 * side;
         }
@@ -104,7 +115,7 @@ struct Repacking {
       packed_scales[tile.index].words[strip][twin][i] = scale_words[i];
   }
 
-  TS_PORTABLE void unpack(const Tile& tile, int strip, int twin) const {
+  TS_PORTABLE void unpack_by_lane(const Tile& tile, int strip, int twin) const {
     TwinCodes plain;
     reorder<false>(packed_codes[tile.index].words[strip][twin], plain);
 #pragma unroll
@@ -116,22 +127,78 @@ struct Repacking {
         const int64_t at = block_index(tile, row_in_panel(strip, twin, side), block);
         if (at < 0) continue;
         scales[at] = checkpoint_scale(pair >> (4 + 16 * side) & 0xff);
-        uint32_t masks = 0;
+        store_mask(at, positions >> 16 * side);
 #pragma unroll
         for (int octet = 0; octet < kBlockOctets; ++octet) {
-          masks |= mask_of(positions >> (16 * side + 4 * octet) & 0xf) << 4 * octet;
           unsigned char* pairs = values + 2 * (at * kBlockOctets + octet);
           pairs[0] = plain[octet][block] >> 8 * side;
           pairs[1] = plain[octet][block] >> (8 * side + 16);
         }
-        mask[2 * at] = masks;
-        mask[2 * at + 1] = masks >> 8;
       }
     }
   }
 
- private:
-  using TwinCodes = uint32_t[kBlockOctets][kStepBlocks];
+  // One block of one row, in the native planes.
+  struct NativeBlock {
+    unsigned char* codes;
+    uint16_t* positions;
+    unsigned char* scale;
+  };
+
+  TS_PORTABLE NativeBlock native_block(const Tile& tile, NativeRow at, int block) const {
+    return {reinterpret_cast<NativeCodes*>(packed_codes)[tile.index].block(at, block),
+            &reinterpret_cast<NativePositions*>(packed_positions)[tile.index].blocks[at.row][at.half][block],
+            reinterpret_cast<NativeScales*>(packed_scales)[tile.index].of(at) + block};
+  }
+
+  TS_PORTABLE void pack_natively(const Tile& tile, int strip, int twin) const {
+    for (int side = 0; side < 2; ++side) {
+      for (int block = 0; block < kStepBlocks; ++block) {
+        const int64_t at = block_index(tile, row_in_panel(strip, twin, side), block);
+        const NativeBlock to = native_block(tile, native_row(strip, twin, side), block);
+        const uint32_t scale = scale_at(at);
+        *to.scale = scale;
+        *to.positions = block_positions(at);
+        for (int i = 0; i < NativeCodes::kBlockBytes; ++i)
+          to.codes[i] = scale == 0 ? 0 : values[at * NativeCodes::kBlockBytes + i];
+      }
+    }
+  }
+
+  TS_PORTABLE void unpack_natively(const Tile& tile, int strip, int twin) const {
+    for (int side = 0; side < 2; ++side) {
+      for (int block = 0; block < kStepBlocks; ++block) {
+        const int64_t at = block_index(tile, row_in_panel(strip, twin, side), block);
+        if (at < 0) continue;
+        const NativeBlock from = native_block(tile, native_row(strip, twin, side), block);
+        scales[at] = *from.scale;
+        store_mask(at, *from.positions);
+        for (int i = 0; i < NativeCodes::kBlockBytes; ++i)
+          values[at * NativeCodes::kBlockBytes + i] = from.codes[i];
+      }
+    }
+  }
+
+  TS_PORTABLE uint32_t scale_at(int64_t at) const { return at < 0 ? 0 : scales[at] & 0x7fU; }
+
+  // A nibble for each octet.
+  TS_PORTABLE uint32_t block_positions(int64_t at) const {
+    const uint32_t masks = at < 0 ? 0 : mask[2 * at] | mask[2 * at + 1] << 8;
+    uint32_t positions = 0;
+#pragma unroll
+    for (int octet = 0; octet < kBlockOctets; ++octet)
+      positions |= positions_of(masks >> 4 * octet & 0xf) << 4 * octet;
+    return positions;
+  }
+
+  TS_PORTABLE void store_mask(int64_t at, uint32_t positions) const {
+    uint32_t masks = 0;
+#pragma unroll
+    for (int octet = 0; octet < kBlockOctets; ++octet)
+      masks |= mask_of(positions >> 4 * octet & 0xf) << 4 * octet;
+    mask[2 * at] = masks;
+    mask[2 * at + 1] = masks >> 8;
+  }
 
   template <bool kToPacked>
   TS_PORTABLE static void reorder(const TwinCodes& from, TwinCodes& to) {

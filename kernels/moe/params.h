@@ -6,6 +6,7 @@
 #include "moe/dispatch.h"
 #include "moe/operands.h"
 #include "moe/schedule.h"
+#include "moe/tile_shape.h"
 
 namespace tilesieve::moe {
 
@@ -130,34 +131,6 @@ struct ProductParams {
   ProductOutput out;
   NextProduct next;
   bool plan_is_ready;  // so weights may be fetched while the kernel ahead still runs
-};
-
-// A product kernel's pipeline.
-struct TileShape {
-  bool hopper;   // else warp-level
-  int width;     // the most tokens
-  int stages;    // steps in shared memory
-  int bands;     // for each warpgroup
-  int resident;  // blocks on an SM, where its shared memory allows
-
-  TS_PORTABLE constexpr int warpgroups() const { return kPanelBands / bands; }
-
-  // On Hopper two more warps fetch. They come as a whole warpgroup where the others need its registers.
-  TS_PORTABLE constexpr bool lends_registers() const { return hopper && bands > 1; }
-  TS_PORTABLE constexpr int threads() const {
-    const int fetching = lends_registers() ? kBandThreads : kBandThreads / 2;
-    return warpgroups() * kBandThreads + (hopper ? fetching : 0);
-  }
-
-  // The copy engine writes the rows of wide tiles. For a few rows it would take longer to start.
-  TS_PORTABLE constexpr bool sends_rows() const { return hopper && width > 64; }
-
-  TS_PORTABLE constexpr int shared_bytes() const {
-    constexpr int kForBarriersAndWorks = 1024;
-    const int tokens = width / kGroupRows * static_cast<int>(sizeof(TokenGroup));
-    const int weights = sizeof(Codes) + sizeof(Positions) + sizeof(Scales);
-    return stages * (tokens + weights) + warpgroups() * width * kBandRows * 2 + kForBarriersAndWorks;
-  }
 };
 
 }  // namespace tilesieve::moe

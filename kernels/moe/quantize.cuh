@@ -3,7 +3,10 @@
 
 #include <cuda_fp8.h>
 
+#include <cuda/std/type_traits>
+
 #include "common/warp.cuh"
+#include "moe/native_layout.h"
 #include "moe/octet.cuh"
 
 namespace tilesieve::moe {
@@ -49,10 +52,12 @@ class BlockQuantizer {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto [even, odd] = octet.pair(i);
-      word |= (code(__fmul_rn(even, ratio_)) | code(__fmul_rn(odd, ratio_)) << 4) << 8 * i;
+      word |= code_pair(__fmul_rn(even, ratio_), __fmul_rn(odd, ratio_)) << 8 * i;
     }
     return word;
   }
+
+  TS_DEVICE CodedOctet coded(const Octet& octet) const { return {codes(octet), scale_byte_}; }
 
  private:
   // The rounded quotient, without the branches of a division.
@@ -88,13 +93,27 @@ class BlockQuantizer {
     return sign << 3 | __float_as_uint(fabsf(nearest_code(value)) * 0x1p-126F) >> 22;
   }
 
+  // Blackwell's conversion follows the same rules, for ties, zeros and NaN alike.
+  TS_DEVICE static uint32_t code_pair(float even, float odd) {
+#if __CUDA_ARCH__ >= 1000
+    uint32_t both;
+    asm("{ .reg .b8 both; cvt.rn.satfinite.e2m1x2.f32 both, %2, %1; cvt.u32.u8 %0, both; }"
+        : "=r"(both)
+        : "f"(even), "f"(odd));
+    return both;
+#else
+    return code(even) | code(odd) << 4;
+#endif
+  }
+
   unsigned char scale_byte_;
   float scale_;
   float ratio_;
 };
 
-// The inverse of BlockQuantizer::codes.
-TS_DEVICE Octet dequantized(uint32_t codes, unsigned char scale_byte) {
+// The inverse of BlockQuantizer::coded.
+TS_DEVICE Octet dequantized(CodedOctet octet) {
+  const auto [codes, scale_byte] = octet;
   Octet values;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -102,6 +121,17 @@ TS_DEVICE Octet dequantized(uint32_t codes, unsigned char scale_byte) {
     reinterpret_cast<uint32_t&>(values.pairs[i]) = (both << 12 & 0x80008000) | (both << 6 & 0x01c001c0);
   }
   return values * 0x1p126F * scale_value(scale_byte);
+}
+
+// Writes two neighbouring octets to an operand of such groups.
+template <class Group>
+TS_DEVICE void store_pair(const TokenOperand& operand, int row, int column, CodedOctet low, CodedOctet high) {
+  if constexpr (cuda::std::is_same_v<Group, CodedGroup>) {
+    store_coded(operand, row, column, low);
+    store_coded(operand, row, column + kOctetColumns, high);
+  } else {
+    store_chunks(operand, row, column, dequantized(low), dequantized(high));
+  }
 }
 
 // Writes one lane's share of a block.

@@ -1,112 +1,10 @@
-// The grouped sparse product on mma.sp, for any GPU from sm_80 up. It has Hopper's schedule, stages and
-// epilogue, but all eight warps both fetch, with cp.async, and multiply.
+// The grouped sparse product in bfloat16, for any GPU from sm_80 up.
 #pragma once
 
-#include "common/overlap.cuh"
-#include "moe/epilogue.cuh"
 #include "moe/sm80_sparse_mma.cuh"
+#include "moe/warp_product.cuh"
 
 namespace tilesieve::moe {
-
-template <TileShape kShape>
-class Sm80Product {
- public:
-  static constexpr int kWidth = kShape.width;
-  static constexpr int kThreads = kShape.threads();
-
-  using Finish = Epilogue<kShape>;
-  using Sums = BandSums<kWidth>[kShape.bands];
-
-  struct Shared {
-    Stage<kWidth> stages[kShape.stages];
-    typename Finish::Tile tiles[kShape.warpgroups()];
-  };
-  static_assert(sizeof(Shared) <= kShape.shared_bytes(), "the host must know the size");
-
-  TS_DEVICE Sm80Product(const ProductParams& params, Shared& shared)
-      : params_(params), shared_(shared), to_fetch_(params.product, blockIdx.x) {}
-
-  TS_DEVICE void run() {
-    Share<kWidth> share = to_fetch_;
-#pragma unroll 1
-    for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch_next_step(shared_.stages[stage]);
-
-    const int warp = warp_index();
-    const int warpgroup = warp / kBandStrips;
-    const LanePlace place(warpgroup * kShape.bands * kBandStrips + warp % kBandStrips);
-    uint32_t number = 0;
-    for (Work work = share.next(); work.steps > 0; work = share.next()) {
-      const Factors factors = factors_of(params_.out, work.expert);
-      Sums sums = {};
-      for (int step = 0; step < work.steps; ++step, ++number) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(kShape.stages - 2) : "memory");
-        __syncthreads();  // this step has arrived, and the one before it is done with
-        fetch_next_step(shared_.stages[(number + kShape.stages - 1) % kShape.stages]);
-        multiply_at_least<kGroupRows>(sums, shared_.stages[number % kShape.stages], work.tile.rows, place);
-      }
-      const Finish finish(params_, work, factors, warpgroup);
-      typename Finish::Results results;
-      if (finish.finish(sums, results, shared_.tiles[warpgroup]))
-        finish.write(results, shared_.tiles[warpgroup]);
-    }
-  }
-
- private:
-  // Fetching runs ahead of multiplying, into the next work if need be.
-  TS_DEVICE void fetch_next_step(Stage<kWidth>& stage) {
-    if (steps_left_ == 0) {
-      const Work work = to_fetch_.next();
-      steps_left_ = work.steps;
-      weights_at_ = params_.weights.index(work.expert, work.panel, work.first_step);
-      tokens_ = params_.tokens.group(work.first_step, work.first_row);
-      groups_ = ceil_div(work.tile.rows, kGroupRows);
-    }
-    if (steps_left_ > 0) {
-      copy(stage.codes, params_.weights.codes + weights_at_);
-      copy(stage.positions, params_.weights.positions + weights_at_);
-      copy(stage.scales, params_.weights.scales + weights_at_);
-      copy(stage.tokens, tokens_, groups_ * sizeof(TokenGroup));
-      --steps_left_;
-      ++weights_at_;
-      tokens_ += params_.tokens.groups;
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
-  template <class T>
-  TS_DEVICE static void copy(T& to, const void* from, uint32_t bytes = sizeof(T)) {
-    constexpr uint32_t kPiece = 16;
-    __builtin_assume(threadIdx.x < kThreads);
-#pragma unroll
-    for (uint32_t first = 0; first < sizeof(T); first += kThreads * kPiece) {
-      const uint32_t offset = first + threadIdx.x * kPiece;
-      if (offset >= bytes) continue;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(&to) + offset),
-                   "l"(static_cast<const char*>(from) + offset)
-                   : "memory");
-    }
-  }
-
-  // Each width has straight code of its own.
-  template <int kTokens>
-  TS_DEVICE static void multiply_at_least(Sums& sums, Stage<kWidth>& stage, int tokens,
-                                          const LanePlace& place) {
-    if constexpr (kTokens < kWidth) {
-      constexpr int kWider = kTokens + (kTokens < 32 ? 1 : 2) * kGroupRows;
-      if (tokens > kTokens) return multiply_at_least<kWider>(sums, stage, tokens, place);
-    }
-    multiply_as_warp<kTokens>(sums, stage, place);
-  }
-
-  const ProductParams& params_;
-  Shared& shared_;
-
-  Share<kWidth> to_fetch_;
-  int steps_left_ = 0;
-  int64_t weights_at_;
-  const TokenGroup* tokens_;
-  uint32_t groups_;
-};
 
 // Where shared memory holds only one block, that block may have all the registers.
 inline constexpr bool kSmHoldsTwoBlocks = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200;
@@ -114,11 +12,7 @@ inline constexpr bool kSmHoldsTwoBlocks = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ 
 template <TileShape kShape>
 __global__ void __launch_bounds__(kShape.threads(), kSmHoldsTwoBlocks ? kShape.resident : 1)
     sm80_product(const __grid_constant__ ProductParams params) {
-  using Kernel = Sm80Product<kShape>;
-  extern __shared__ __align__(1024) unsigned char memory[];
-  await_previous_kernel();
-  admit_next_kernel();
-  Kernel(params, reinterpret_cast<typename Kernel::Shared&>(memory)).run();
+  run_warp_product<kShape, DequantizingWarp>(params);
 }
 
 }  // namespace tilesieve::moe

@@ -25,27 +25,35 @@ TS_DEVICE void add_sparse_product(float* sums, const SparseFragment& weights, ui
         "r"(weights.metadata), "n"(kSelector));
 }
 
-// Adds one step, for the first kTokens tokens. Each load of tokens serves all the warp's strips.
-template <int kTokens, class Sums, int kBands, int kWidth>
-TS_DEVICE void multiply_as_warp(Sums (&sums)[kBands], Stage<kWidth>& stage, const LanePlace& place) {
-  PackedStrip strips[kBands];
+class DequantizingWarp {
+ public:
+  TS_DEVICE explicit DequantizingWarp(int strip) : place_(strip) {}
+
+  // Adds one step, for the first kTokens tokens. Each load of tokens serves all the warp's strips.
+  template <int kTokens, class Sums, int kBands, int kWidth>
+  TS_DEVICE void multiply(Sums (&sums)[kBands], Stage<kWidth>& stage) const {
+    PackedStrip strips[kBands];
 #pragma unroll
-  for (int band = 0; band < kBands; ++band) strips[band] = {stage, place, band};
+    for (int band = 0; band < kBands; ++band) strips[band] = {stage, place_, band};
 #pragma unroll
-  for (int block = 0; block < kStepBlocks; ++block) {
-    SparseFragment weights[kBands];
+    for (int block = 0; block < kStepBlocks; ++block) {
+      SparseFragment weights[kBands];
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) weights[band] = strips[band].fragment(block);
+      for (int band = 0; band < kBands; ++band) weights[band] = strips[band].fragment(block);
 #pragma unroll
-    for (int group = 0; group < kTokens / kGroupRows; ++group) {
-      const uint4 columns = load_block(stage.tokens[group], block);
+      for (int group = 0; group < kTokens / kGroupRows; ++group) {
+        const uint4 columns = load_block(stage.tokens[group], block);
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        const auto add = block % 2 == 0 ? add_sparse_product<0> : add_sparse_product<1>;
-        add(&sums[band](group, 0, 0), weights[band], columns);
+        for (int band = 0; band < kBands; ++band) {
+          const auto add = block % 2 == 0 ? add_sparse_product<0> : add_sparse_product<1>;
+          add(&sums[band](group, 0, 0), weights[band], columns);
+        }
       }
     }
   }
-}
+
+ private:
+  LanePlace place_;
+};
 
 }  // namespace tilesieve::moe

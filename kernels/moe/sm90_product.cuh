@@ -1,13 +1,10 @@
 // The grouped sparse product on Hopper. A persistent block multiplies panels of 256 weight rows by tiles of
-// tokens. One warp fetches weights and another tokens; the warpgroups dequantise, multiply and write.
+// tokens. Two warps fetch; the warpgroups dequantise, multiply and write.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/overlap.cuh"
-#include "common/sm90_sync.cuh"
-#include "moe/epilogue.cuh"
-#include "moe/prefetch.cuh"
+#include "moe/pipeline.cuh"
 #include "moe/sm90_sparse_mma.cuh"
 
 namespace tilesieve::moe {
@@ -17,105 +14,34 @@ struct Sm90Product {
   static constexpr int kWidth = kShape.width;
   static constexpr int kGrain = width_grain(kWidth);
   static constexpr int kConsumerWarps = kShape.warpgroups() * kWarpgroupWarps;
-  static constexpr int kWorkSlots = 4;
   // Instructions issued together. Beside two bands of sums there are registers for just one's weights.
   static constexpr int kBatch = kShape.bands == 1 ? kStepBlocks : 1;
-  // Wide tiles come from experts that have several, each of which needs the same weights.
-  static constexpr Reuse kWeightReuse = can_split_steps(kWidth) ? kUsedOnce : kReadAgain;
 
   using Finish = Epilogue<kShape>;
 
   struct Shared {
     Stage<kWidth> stages[kShape.stages];
     typename Finish::Tile tiles[kShape.warpgroups()];
-    Work works[kWorkSlots];
-    Factors factors[kWorkSlots];
-    Ring<kWorkSlots> work_ring;
-    Ring<kShape.stages> ring;
+    Pipeline<kShape> pipeline;
   };
   static_assert(sizeof(Shared) == kShape.shared_bytes(), "the host must know the size");
-
-  // Also tells the other warps of each work, and of the end.
-  TS_DEVICE static void load_weights(const ProductParams& params, Shared& shared) {
-    if (!params.plan_is_ready) await_previous_kernel();
-    Share<kWidth> share(params.product, blockIdx.x);
-    for (uint32_t index = 0, number = 0;; ++index) {
-      const Work work = share.next();
-      Barrier& announced = shared.work_ring.acquire(index, "room for a work");
-      shared.works[index % kWorkSlots] = work;
-      announced.arrive();
-      if (work.steps == 0) return prefetch_for(params.next);
-
-      int64_t at = params.weights.index(work.expert, work.panel, work.first_step);
-#pragma unroll 1
-      for (const uint32_t end = number + work.steps; number != end; ++number, ++at) {
-        Barrier& arrived = shared.ring.acquire(number, "room for weights");
-        auto& stage = shared.stages[number % kShape.stages];
-        arrived.arrive_expecting(sizeof(Codes) + sizeof(Positions) + sizeof(Scales));
-        load_bytes(stage.codes, params.weights.codes + at, arrived, kWeightReuse);
-        load_bytes(stage.positions, params.weights.positions + at, arrived, kWeightReuse);
-        load_bytes(stage.scales, params.weights.scales + at, arrived, kWeightReuse);
-      }
-    }
-  }
-
-  TS_DEVICE static void prefetch_for(const NextProduct& next) {
-    if constexpr (can_split_steps(kWidth)) {
-      if (next.steps == 0) return;
-      const Work work = Share<kWidth>(next.product, blockIdx.x).next();
-      if (work.steps == 0) return;
-      prefetch_steps(next.weights, next.weights.index(work.expert, work.panel, work.first_step),
-                     lesser(work.steps, next.steps));
-    }
-  }
-
-  TS_DEVICE static void load_tokens(const ProductParams& params, Shared& shared) {
-    await_previous_kernel();
-    uint32_t number = 0;
-    for (uint32_t index = 0;; ++index) {
-      shared.work_ring.wait(index, "a work");
-      const Work& work = shared.works[index % kWorkSlots];
-      if (work.steps == 0) break;
-      const Factors factors = factors_of(params.out, work.expert);
-
-      const uint32_t groups = ceil_div<uint32_t>(work.tile.rows, kGrain) * (kGrain / kGroupRows);
-      const TokenGroup* from = params.tokens.group(work.first_step, work.first_row);
-#pragma unroll 1
-      for (const uint32_t end = number + work.steps; number != end; ++number, from += params.tokens.groups) {
-        using namespace cuda::ptx;
-        Barrier& arrived = shared.ring.acquire(number, "room for tokens");
-        TokenGroup* to = shared.stages[number % kShape.stages].tokens;
-        // The last step's barrier also publishes the factors, which have arrived by then.
-        if (number + 1 == end) shared.factors[index % kWorkSlots] = factors;
-        arrived.arrive_expecting(groups * sizeof(TokenGroup));
-        cp_async_bulk(space_cluster, space_global, to, from, groups * uint32_t{sizeof(TokenGroup)},
-                      arrived.address());
-      }
-    }
-    admit_next_kernel();  // any sooner, and its blocks would crowd onto the first SMs to fall idle
-  }
 
   class Consumer {
    public:
     TS_DEVICE Consumer(const ProductParams& params, Shared& shared, int warp)
-        : params_(params),
-          shared_(shared),
-          warp_(warp),
-          place_(warpgroup() * kShape.bands * kBandStrips + warp % kBandStrips) {}
+        : params_(params), shared_(shared), warp_(warp), place_(first_strip<kShape>(warp)) {}
 
     TS_DEVICE void run() {
       for (uint32_t index = 0;; ++index) {
-        shared_.work_ring.wait(index, "a work");
-        const Work& work = shared_.works[index % kWorkSlots];
+        const Work& work = shared_.pipeline.await_work(index);
         const int steps = uniform(work.steps);
         if (steps == 0) return await_departure();
-        const Finish finish(params_, work, shared_.factors[index % kWorkSlots], warpgroup());
+        const Finish finish(params_, work, shared_.pipeline.factors(index), warpgroup());
         typename Finish::Results results;
         if (multiply_at_least<kGrain>(uniform(work.tile.rows), steps, finish, results)) {
           finish.write(results, shared_.tiles[warpgroup()]);
         }
-        shared_.work_ring.release(index);
-        __syncwarp();
+        shared_.pipeline.release_work(index);
       }
     }
 
@@ -145,7 +71,7 @@ struct Sm90Product {
       __builtin_assume(steps > 0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++number_) {
-        shared_.ring.wait(number_, "a step");
+        shared_.pipeline.steps.wait(number_, "a step");
         const Stage<kWidth>& stage = shared_.stages[number_ % kShape.stages];
 #pragma unroll
         for (int band = 0; band < kShape.bands; ++band) {
@@ -158,7 +84,7 @@ struct Sm90Product {
         }
         // With a batch in flight from one step to the next, ptxas would set its registers aside for good.
         cute::warpgroup_wait<0>();
-        shared_.ring.release(number_);
+        shared_.pipeline.steps.release(number_);
         __syncwarp();
       }
 #pragma unroll
@@ -196,17 +122,13 @@ __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = reinterpret_cast<typename Kernel::Shared&>(memory);
 
-  if (threadIdx.x == 0) {
-    shared.work_ring.init(Kernel::kConsumerWarps);
-    shared.ring.init(Kernel::kConsumerWarps, /*producer_arrivals=*/2);
-  }
+  if (threadIdx.x == 0) shared.pipeline.init(Kernel::kConsumerWarps);
   publish_barriers();
 
   const int warp = warp_index();
   if (warp >= Kernel::kConsumerWarps) {
     if constexpr (kShape.lends_registers()) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == Kernel::kConsumerWarps && elected()) Kernel::load_weights(params, shared);
-    if (warp == Kernel::kConsumerWarps + 1 && elected()) Kernel::load_tokens(params, shared);
+    shared.pipeline.fetch(warp - Kernel::kConsumerWarps, params, shared.stages);
   } else {
     if constexpr (kShape.lends_registers()) cutlass::arch::warpgroup_reg_alloc<232>();
     typename Kernel::Consumer(params, shared, warp).run();

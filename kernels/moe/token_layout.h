@@ -29,11 +29,12 @@ struct TokenGroup {
 
 // Rows that pad a group hold anything; columns that pad a step hold zeros.
 struct TokenOperand {
-  TokenGroup* data;  // [steps][groups]
+  void* data;  // [steps][groups] of TokenGroup, or for native weights of CodedGroup
   int groups;
 
-  TS_PORTABLE TokenGroup* group(int step, uint32_t row) const {
-    return data + (int64_t{step} * groups + row / kGroupRows);
+  template <class Group = TokenGroup>
+  TS_PORTABLE Group* group(int step, uint32_t row) const {
+    return static_cast<Group*>(data) + (int64_t{step} * groups + row / kGroupRows);
   }
 
   // Of the 16 columns around `column`, the even or the odd ones.

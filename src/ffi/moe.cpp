@@ -5,6 +5,7 @@
 #include <tvm/ffi/container/shape.h>
 
 #include "ffi/common.h"
+#include "moe/native.h"
 #include "moe/parallel/operators.h"
 
 namespace tilesieve::ffi {
@@ -20,11 +21,22 @@ Array<Shape> shapes(std::int64_t experts, std::int64_t rows, std::int64_t column
   return all;
 }
 
+// Python marks the native order by codes of int8, so that the mark goes wherever the tensor does.
+PackedWeights packed(TensorView codes, TensorView positions, TensorView scales, std::int64_t rows,
+                     std::int64_t columns) {
+  PackedWeights weights = {view(codes), view(positions), view(scales), rows, columns};
+  if (weights.codes.dtype.code == kDLInt && weights.codes.dtype.bits == 8) {
+    weights.codes.dtype.code = kDLUInt;
+    weights.order = WeightOrder::kNativeFp4;
+  }
+  return weights;
+}
+
 PackedWeights packed_like(TensorView values, TensorView codes, TensorView positions, TensorView scales) {
   const Tensor tensor = view(values);
   runtime::require(tensor.ndim == 3, "values has shape ", runtime::shape(tensor),
                    ", but must be [experts, rows, columns / 4]");
-  return {view(codes), view(positions), view(scales), tensor.shape[1], 4 * tensor.shape[2]};
+  return packed(codes, positions, scales, tensor.shape[1], 4 * tensor.shape[2]);
 }
 
 void pack(TensorView values, TensorView mask, TensorView scales, TensorView codes, TensorView positions,
@@ -55,9 +67,8 @@ struct WithLayer<Function> {
                      Rest... rest) {
     using enum GatedActivation::Kind;
     Experts experts = {
-        .gate_up = {view(gate_up_codes), view(gate_up_positions), view(gate_up_scales),
-                    2 * std::int64_t{inner}, hidden},
-        .down = {view(down_codes), view(down_positions), view(down_scales), hidden, inner},
+        .gate_up = packed(gate_up_codes, gate_up_positions, gate_up_scales, 2 * std::int64_t{inner}, hidden),
+        .down = packed(down_codes, down_positions, down_scales, hidden, inner),
         .gate_alphas = view(gate_alphas),
         .up_alphas = view(up_alphas),
         .down_alphas = view(down_alphas),
@@ -82,8 +93,24 @@ void run(const Experts& experts, const Tokens& tokens, TensorView out, TensorVie
 
 constexpr auto kServe = run<moe::parallel::serve, moe::parallel::Received>;
 
+bool prefers_native_order(int ordinal) {
+  return best_weight_order({kDLCUDA, ordinal}) == WeightOrder::kNativeFp4;
+}
+
+bool has_native_fp4(int ordinal) { return moe::native::has_instruction(runtime::device(ordinal)); }
+
+bool native_fp4_passed(int ordinal) { return moe::native::has_passed(runtime::device(ordinal)); }
+
+std::string record_native_fp4(int ordinal, bool passed) {
+  return moe::native::record(runtime::device(ordinal), passed);
+}
+
 }  // namespace
 
+TILESIEVE_EXPORT(moe_has_native_fp4, has_native_fp4)
+TILESIEVE_EXPORT(moe_native_fp4_passed, native_fp4_passed)
+TILESIEVE_EXPORT(moe_record_native_fp4, record_native_fp4)
+TILESIEVE_EXPORT(moe_prefers_native_order, prefers_native_order)
 TILESIEVE_EXPORT(moe_packed_shapes, shapes)
 TILESIEVE_EXPORT(moe_pack, pack)
 TILESIEVE_EXPORT(moe_unpack, unpack)

@@ -2,6 +2,8 @@
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/string.h>
 
+#include <algorithm>
+#include <array>
 #include <vector>
 
 #include "attention/decode/variants.h"
@@ -60,12 +62,28 @@ void set_toolchain_locator(const tvm::ffi::Function& locate) {
   });
 }
 
+// In the order of runtime::NativeFp4.
+constexpr std::array<std::string_view, 4> kNativeFp4Uses = {"tested", "forced", "off", "emulated"};
+
+std::string native_fp4_use() {
+  return std::string(kNativeFp4Uses.at(static_cast<int>(runtime::native_fp4_use())));
+}
+
+void set_native_fp4_use(const std::string& name) {
+  const auto* const found = std::ranges::find(kNativeFp4Uses, name);
+  runtime::require(found != kNativeFp4Uses.end(), "the use is '", name,
+                   "', but must be tested, forced, off or emulated");
+  runtime::set_native_fp4_use(static_cast<runtime::NativeFp4>(found - kNativeFp4Uses.begin()));
+}
+
 }  // namespace
 
 TILESIEVE_EXPORT(compile_kernel, compile_kernel)
 TILESIEVE_EXPORT(debug_enabled, runtime::debug_enabled)
 TILESIEVE_EXPORT(kernel_specs, kernel_specs)
+TILESIEVE_EXPORT(native_fp4_use, native_fp4_use)
 TILESIEVE_EXPORT(set_debug_enabled, runtime::set_debug_enabled)
+TILESIEVE_EXPORT(set_native_fp4_use, set_native_fp4_use)
 TILESIEVE_EXPORT(set_toolchain_locator, set_toolchain_locator)
 TILESIEVE_EXPORT(set_warp_level_forced, runtime::set_warp_level_forced)
 TILESIEVE_EXPORT(set_worker_count, runtime::set_worker_count)

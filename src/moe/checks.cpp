@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "moe/native.h"
 #include "runtime/check.h"
 #include "runtime/host_tensor.h"
 
@@ -105,6 +106,13 @@ PackedMatrix checked_matrix(std::string_view name, const PackedWeights& packed, 
           .steps = ceil_div(static_cast<int>(packed.columns), kStepColumns)};
 }
 
+void check_order(WeightOrder order, DLDevice device) {
+  require<Unsupported>(order == WeightOrder::kGeneral ||
+                           (!on_cpu(device) && native::multiplier(runtime::device(device.device_id))),
+                       "the weights were packed for Blackwell's FP4 instructions, which ", device,
+                       " lacks; pack them again for this device");
+}
+
 TokenMatrix checked_tokens(std::string_view name, const Tensor& x, DLDevice device, std::int64_t columns) {
   require(x.dtype == kBFloat16, name, " has dtype ", x.dtype, ", but must be bfloat16");
   require(x.ndim == 2 && size(x, 1) == columns, name, " has shape ", shape(x), ", but must be [tokens, ",
@@ -164,6 +172,10 @@ Layer checked_experts(const Experts& experts) {
   require(down.rows == gate_up.columns && gate_up.rows % 2 == 0 && down.columns == gate_up.rows / 2,
           "gate_up is [", gate_up.rows, ", ", gate_up.columns, "] and down is [", down.rows, ", ",
           down.columns, "], but they must be [2 * inner, hidden] and [hidden, inner]");
+  require(gate_up.order == down.order, "gate_up and down must be packed in the same order");
+  require(gate_up.order == WeightOrder::kGeneral || experts.quantized,
+          "weights in the order kNativeFp4 need quantised activations");
+  check_order(gate_up.order, device);
 
   Layer layer = {.device = device,
                  .hidden = static_cast<int>(down.rows),
@@ -171,6 +183,7 @@ Layer checked_experts(const Experts& experts) {
                  .routes = no_routes(experts.first_expert, count),
                  .gate_up = checked_matrix("gate_up", gate_up, device, count),
                  .down = checked_matrix("down", down, device, count),
+                 .order = gate_up.order,
                  .gate_alphas = checked_numbers("gate_alphas", experts.gate_alphas, device, count),
                  .up_alphas = checked_numbers("up_alphas", experts.up_alphas, device, count),
                  .down_alphas = checked_numbers("down_alphas", experts.down_alphas, device, count),

@@ -33,6 +33,9 @@ int checked_expert_count(std::string_view name, const PackedWeights& packed);
 PackedMatrix checked_matrix(std::string_view name, const PackedWeights& packed, DLDevice device,
                             std::int64_t experts);
 
+// That the device has kernels for weights in this order.
+void check_order(WeightOrder order, DLDevice device);
+
 // These three take any strides, and call their tensors `name`, topk_ids and topk_weights.
 TokenMatrix checked_tokens(std::string_view name, const Tensor& x, DLDevice device, std::int64_t columns);
 Routes checked_routes(const Tensor& ids, DLDevice device, std::int64_t first_expert, std::int64_t experts);

@@ -96,6 +96,11 @@ Ranking carve_ranking(Carver& carver, const Routes& routes) {
           chunks, chunk_routes};
 }
 
+TokenOperand carve_tokens(Carver& carver, const Tiling& tiling, const PackedMatrix& weights) {
+  const int groups = tiling.most_groups();
+  return {carver.take<std::byte>(int64_t{weights.steps} * groups * tiling.shape().group_bytes()), groups};
+}
+
 // What any grouped product needs.
 struct ProductScratch {
   TileList list;
@@ -106,22 +111,20 @@ struct ProductScratch {
       : list{carver.take<int>(1), carver.take<ExpertRows>(tiling.most_tiles()), tiling.shape().width},
         joins{carver.take<float>(int64_t{tiling.joining_blocks()} * kPanelRows * tiling.shape().width),
               carver.take<int>(int64_t{tiling.joining_blocks()} * kPanelBands), tiling.joining_blocks()},
-        tokens{carver.take<TokenGroup>(int64_t{weights.steps} * tiling.most_groups()), tiling.most_groups()} {
-  }
+        tokens(carve_tokens(carver, tiling, weights)) {}
 };
 
 class LayerCall {
  public:
   LayerCall(const Layer& layer, void* workspace)
       : layer_(layer),
-        tiling_(runtime::device(layer.device.device_id), load_of(layer),
+        tiling_(runtime::device(layer.device.device_id), layer.order, load_of(layer),
                 std::min(layer.gate_up.panels, layer.down.panels)),
         carver_(workspace),
         ranking_(carve_ranking(carver_, layer.routes)),
         route_rows_(carver_.take<int>(layer.routes.count())),
         scratch_(carver_, tiling_, layer.gate_up),
-        inner_{carver_.take<TokenGroup>(int64_t{layer.down.steps} * tiling_.most_groups()),
-               tiling_.most_groups()},
+        inner_(carve_tokens(carver_, tiling_, layer.down)),
         rows_(carver_.take<BFloat16Bits>(int64_t{row_count()} * layer.hidden)),
         gate_up_(tiling_.product(layer.gate_up, scratch_.list)),
         down_(tiling_.product(layer.down, scratch_.list)) {}
@@ -130,7 +133,8 @@ class LayerCall {
 
   void receive(const Chain& chain, const Arrivals& arrivals) const {
     chain.rank(kPlanRows, PlanParams{ranking_, route_rows_, scratch_.list, scratch_.joins});
-    chain.pass(kReceive, layer_.routes.tokens, ReceiveParams{arrivals, route_rows_, scratch_.tokens}, 0,
+    chain.pass(tiling_.token_passes().receive, layer_.routes.tokens,
+               ReceiveParams{arrivals, route_rows_, scratch_.tokens}, 0,
                threads_for(layer_.hidden, kChunkSpan));
   }
 
@@ -150,10 +154,11 @@ class LayerCall {
     const bool one_wave = blocks <= kPlanningBlocksPerSm * chain.sm_count();
     if (ranking_.histograms == nullptr && routes.top_k <= kMostChoicesRoutedInGather && one_wave) {
       params.lookahead = {layer_.gate_up, chain.sm_count(), kPrefetchedSteps};
-      chain.pass(kPlanAndGather, blocks + params.lookahead.blocks, params, routes.experts);
+      chain.pass(tiling_.token_passes().plan_and_gather, blocks + params.lookahead.blocks, params,
+                 routes.experts);
     } else {
       chain.rank(kPlanRows, params.plan);
-      chain.pass(kGather, blocks, params);
+      chain.pass(tiling_.token_passes().gather, blocks, params);
     }
   }
 
@@ -214,6 +219,7 @@ class LayerCall {
 Tiling tiling_of(const PaddedProduct& product) {
   const auto [counts, experts, capacity] = product.padding;
   return {runtime::device(product.device.device_id),
+          product.order,
           {experts, experts * capacity, capacity, capacity / 3.0},
           product.weights.panels};
 }
@@ -275,7 +281,8 @@ void multiply(const PaddedProduct& product, Workspace workspace, Stream stream) 
   const int blocks =
       std::min(tiling.most_tiles() * product.weights.steps, kExpandingBlocksPerSm * chain.sm_count());
   chain.pass(kListTiles, 1, ListTilesParams{product.padding, list, joins}, product.padding.experts);
-  chain.pass(kExpand, blocks, ExpandParams{product.tokens, list, product.weights.steps, tokens});
+  chain.pass(tiling.token_passes().expand, blocks,
+             ExpandParams{product.tokens, list, product.weights.steps, tokens});
   chain.product(tiling, params);
 }
 

@@ -1,4 +1,5 @@
-// The GPU back ends. Hopper's serves sm_90 unless the warp-level one is forced, which serves the rest.
+// The GPU back ends. Weights in the native order go to Blackwell's FP4 instructions. For the others Hopper's
+// back end serves sm_90 unless the warp-level one is forced, which serves the rest.
 #pragma once
 
 #include <cstddef>

@@ -3,15 +3,21 @@
 #include <algorithm>
 #include <cmath>
 
+#include "moe/native.h"
 #include "runtime/check.h"
 #include "runtime/settings.h"
 
 namespace tilesieve::moe::gpu {
 namespace {
 
-TileShape shape_for(const runtime::Device& device, const Load& load, int fewest_panels) {
+Multiplier multiplier_for(const runtime::Device& device, WeightOrder order) {
+  if (order == WeightOrder::kNativeFp4) return native::multiplier(device).value();
   const bool hopper = device.compute_capability == 90 && !runtime::warp_level_forced();
-  const auto& [narrow, middle, wide] = hopper ? kHopperShapes : kWarpLevelShapes;
+  return hopper ? Multiplier::kSm90 : Multiplier::kSm80;
+}
+
+TileShape shape_for(const runtime::Device& device, WeightOrder order, const Load& load, int fewest_panels) {
+  const auto [narrow, middle, wide] = shapes_of(multiplier_for(device, order));
   // An expert that overflows its tile has its weights dequantised twice, so leave room for chance.
   const double rows =
       std::min<double>(load.expected_rows + 2 * std::sqrt(load.expected_rows), load.most_rows_each);
@@ -33,9 +39,9 @@ int most_parts(int width, int steps) {
 
 }  // namespace
 
-Tiling::Tiling(const runtime::Device& device, const Load& load, int fewest_panels)
+Tiling::Tiling(const runtime::Device& device, WeightOrder order, const Load& load, int fewest_panels)
     : load_(load),
-      shape_(shape_for(device, load, fewest_panels)),
+      shape_(shape_for(device, order, load, fewest_panels)),
       blocks_(device.sm_count *
               std::clamp(device.max_shared_bytes / shape_.shared_bytes(), 1, shape_.resident)) {}
 

@@ -3,6 +3,7 @@
 
 #include "moe/variants.h"
 #include "runtime/device.h"
+#include "tilesieve/moe.h"
 
 namespace tilesieve::moe::gpu {
 
@@ -15,9 +16,10 @@ struct Load {
 
 class Tiling {
  public:
-  Tiling(const runtime::Device& device, const Load& load, int fewest_panels);
+  Tiling(const runtime::Device& device, WeightOrder order, const Load& load, int fewest_panels);
 
   const TileShape& shape() const { return shape_; }
+  const TokenPasses& token_passes() const { return shape_.native() ? kCodePasses : kValuePasses; }
   int most_tiles() const;
   int most_groups() const;
   int joining_blocks() const { return can_split_steps(shape_.width) ? blocks_ : 0; }

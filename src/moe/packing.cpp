@@ -54,7 +54,8 @@ Repacking checked_job(const SparseWeights& weights, const PackedWeights& packed)
           .rows = static_cast<int>(packed.rows),
           .blocks = static_cast<int>(packed.columns / kBlockColumns),
           .panels = matrix.panels,
-          .steps = matrix.steps};
+          .steps = matrix.steps,
+          .native = packed.order == WeightOrder::kNativeFp4};
 }
 
 // Names the first byte that is not `legal`.

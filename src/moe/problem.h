@@ -5,7 +5,7 @@
 
 #include "moe/dispatch.h"
 #include "moe/operands.h"
-#include "tilesieve/core.h"
+#include "tilesieve/moe.h"
 
 namespace tilesieve::moe {
 
@@ -22,6 +22,7 @@ struct Layer {
 
   PackedMatrix gate_up;
   PackedMatrix down;
+  WeightOrder order = WeightOrder::kGeneral;  // of both
   ExpertNumbers gate_alphas;
   ExpertNumbers up_alphas;
   ExpertNumbers down_alphas;
@@ -45,6 +46,7 @@ struct PaddedProduct {
   DLDevice device;
   Padding padding;  // experts * capacity is at most kMaxRoutes
   PackedMatrix weights;
+  WeightOrder order = WeightOrder::kGeneral;
   int rows;  // of the weights: a multiple of 8, or of 64 if gated
   PaddedCodes tokens;
   ExpertNumbers alphas;

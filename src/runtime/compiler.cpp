@@ -60,14 +60,19 @@ void add_sources(Digest& digest, const std::string& source, const fs::path& kern
   }
 }
 
+void add_kernel(Digest& digest, const KernelSpec& spec, int compute_capability, const Toolchain& tools,
+                const Nvrtc& nvrtc) {
+  digest.add(nvrtc.version()).add(tools.library_versions);
+  digest.add(architecture_name(compute_capability)).add(spec.entry);
+  add_sources(digest, spec.source, tools.kernels);
+}
+
 std::string cache_key(const KernelSpec& spec, int compute_capability, const std::vector<std::string>& options,
                       const Toolchain& tools, const Nvrtc& nvrtc) {
   Digest digest;
-  digest.add(kCacheFormat).add(nvrtc.version()).add(tools.library_versions);
-  digest.add(architecture_name(compute_capability)).add(spec.entry);
+  add_kernel(digest.add(kCacheFormat), spec, compute_capability, tools, nvrtc);
   for (const std::string& option : options) digest.add(option);
   if (line_info_enabled()) digest.add(tools.kernels.native());  // line tables hold paths
-  add_sources(digest, spec.source, tools.kernels);
   return digest.hex();
 }
 
@@ -111,6 +116,14 @@ Compilation compile(const KernelSpec& spec, int compute_capability) {
                         elapsed / std::chrono::milliseconds(1), " ms\n", compilation.binary.log);
   }
   return compilation;
+}
+
+std::string fingerprint(const std::vector<KernelSpec>& specs, int compute_capability) {
+  const Toolchain tools = toolchain();
+  const Nvrtc nvrtc(tools.nvrtc);
+  Digest digest;
+  for (const KernelSpec& spec : specs) add_kernel(digest, spec, compute_capability, tools, nvrtc);
+  return digest.hex();
 }
 
 }  // namespace tilesieve::runtime

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/binary.h"
 #include "runtime/kernel.h"
@@ -18,5 +19,8 @@ struct Compilation {
 };
 
 Compilation compile(const KernelSpec& spec, int compute_capability);
+
+// Changes whenever the kernels' sources or their compiler do, but not with the debugging switches.
+std::string fingerprint(const std::vector<KernelSpec>& specs, int compute_capability);
 
 }  // namespace tilesieve::runtime

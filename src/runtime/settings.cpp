@@ -29,6 +29,19 @@ std::atomic<bool>& warp_level_switch() {
   return forced;
 }
 
+NativeFp4 native_fp4_variable() {
+  const std::string_view value = variable("TILESIEVE_NATIVE_FP4");
+  if (value.empty()) return NativeFp4::kTested;
+  if (value == "emulate") return NativeFp4::kEmulated;
+  require(value == "0" || value == "1", "TILESIEVE_NATIVE_FP4 is '", value, "', but must be 0, 1 or emulate");
+  return value == "1" ? NativeFp4::kForced : NativeFp4::kOff;
+}
+
+std::atomic<NativeFp4>& native_fp4_switch() {
+  static std::atomic<NativeFp4> use = native_fp4_variable();
+  return use;
+}
+
 struct Locator {
   std::mutex mutex;
   std::function<Toolchain()> locate;
@@ -79,6 +92,10 @@ void set_debug_enabled(bool enabled) { debug_switch() = enabled; }
 bool warp_level_forced() { return warp_level_switch().load(std::memory_order_relaxed); }
 
 void set_warp_level_forced(bool forced) { warp_level_switch() = forced; }
+
+NativeFp4 native_fp4_use() { return native_fp4_switch().load(std::memory_order_relaxed); }
+
+void set_native_fp4_use(NativeFp4 use) { native_fp4_switch() = use; }
 
 }  // namespace tilesieve::runtime
 

@@ -1,6 +1,7 @@
 // What the environment and the embedding program decide.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -43,5 +44,15 @@ void set_debug_enabled(bool enabled);
 // TILESIEVE_WARP_LEVEL: a Hopper GPU runs the kernels for other GPUs instead of its own.
 bool warp_level_forced();
 void set_warp_level_forced(bool forced);
+
+// TILESIEVE_NATIVE_FP4: when the experts use Blackwell's sparse FP4 instructions.
+enum class NativeFp4 : std::uint8_t {
+  kTested,    // unset: once this kind of GPU has passed the self-test
+  kForced,    // 1
+  kOff,       // 0
+  kEmulated,  // emulate: any GPU runs sm_120's kernel, with the instruction in software
+};
+NativeFp4 native_fp4_use();
+void set_native_fp4_use(NativeFp4 use);
 
 }  // namespace tilesieve::runtime

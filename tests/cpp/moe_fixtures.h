@@ -58,6 +58,7 @@ struct Matrix {
   Array<Byte> packed_codes = poisoned(packed_shapes(experts, rows, columns).codes);
   Array<Byte> packed_positions = poisoned(packed_shapes(experts, rows, columns).positions);
   Array<Byte> packed_scales = poisoned(packed_shapes(experts, rows, columns).scales);
+  WeightOrder order = WeightOrder::kGeneral;
 
   // Packed, with scale bytes from `lowest` to `highest`.
   static Matrix random(int experts, int rows, int columns, int lowest = 0, int highest = kLargestScale) {
@@ -75,8 +76,17 @@ struct Matrix {
   }
 
   PackedWeights packed(DLDevice device = {kDLCPU, 0}) {
-    return {packed_codes.tensor(device), packed_positions.tensor(device), packed_scales.tensor(device), rows,
-            columns};
+    return {packed_codes.tensor(device),
+            packed_positions.tensor(device),
+            packed_scales.tensor(device),
+            rows,
+            columns,
+            order};
+  }
+
+  void repack(WeightOrder other) {
+    order = other;
+    pack_weights(sparse(), packed(), nullptr);
   }
 
   PackedMatrix planes() { return checked_matrix("matrix", packed(), {kDLCPU, 0}, experts); }

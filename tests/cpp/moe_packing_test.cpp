@@ -18,11 +18,15 @@ TEST(MoePacking, UnpackingGivesBackAllButCodesUnderAZeroScale) {
     for (std::size_t i = 0; i < matrix.values.values.size(); ++i) {
       if (matrix.scales.values[i / 8] == 0) matrix.values.values[i] = 0;
     }
-    Matrix back{3, rows, columns};
-    unpack_weights(matrix.packed(), back.sparse(), nullptr);
-    EXPECT_EQ(back.values.values, matrix.values.values);
-    EXPECT_EQ(back.mask.values, matrix.mask.values);
-    EXPECT_EQ(back.scales.values, matrix.scales.values);
+    Matrix native = Matrix::random(3, rows, columns);
+    native.repack(WeightOrder::kNativeFp4);
+    for (const PackedWeights& packed : {matrix.packed(), native.packed()}) {
+      Matrix back{3, rows, columns};
+      unpack_weights(packed, back.sparse(), nullptr);
+      EXPECT_EQ(back.values.values, matrix.values.values);
+      EXPECT_EQ(back.mask.values, matrix.mask.values);
+      EXPECT_EQ(back.scales.values, matrix.scales.values);
+    }
   }
 }
 

@@ -29,8 +29,12 @@ struct CUmod_st {
 
 namespace {
 
-std::array<CUctx_st, 3> gpus{
-    {{"Fake H100", 9, 0, 232448}, {"Fake A100", 8, 0, 166912}, {"Fake T4", 7, 5, 65536}}};
+std::array<CUctx_st, 6> gpus{{{"Fake H100", 9, 0, 232448},
+                              {"Fake A100", 8, 0, 166912},
+                              {"Fake T4", 7, 5, 65536},
+                              {"Fake B200", 10, 0, 232448},
+                              {"Fake RTX 5090", 12, 0, 101376},
+                              {"Fake RTX 5080", 12, 0, 101376}}};
 thread_local CUcontext current = nullptr;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 

@@ -14,6 +14,9 @@ namespace fake_cuda {
 inline constexpr int kHopper = 0;
 inline constexpr int kAmpere = 1;
 inline constexpr int kTuring = 2;
+inline constexpr int kB200 = 3;
+inline constexpr int kRtx5090 = 4;
+inline constexpr int kRtx5080 = 5;
 
 inline constexpr int kStaticSharedBytes = 1024;  // of every kernel, unless State says otherwise
 inline constexpr int kClusterSms = 112;          // those that clusters can fill

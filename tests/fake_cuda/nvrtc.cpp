@@ -15,7 +15,7 @@ struct Program {
 
 namespace {
 
-constexpr std::array kArchitectures{75, 80, 89, 90};
+constexpr std::array kArchitectures{75, 80, 89, 90, 100, 120};
 
 int give_size(const std::string& text, std::size_t* bytes) {
   *bytes = text.size() + 1;

@@ -162,9 +162,9 @@ def tiled_case(device, width, counts=None, **options):
     """
     counts = counts or [1, width + 9, 0, width - 11]
     share = width // 16 * 10 - 2
-    experts = max(len(counts), -(-sum(counts) // share), 80 if width == 192 else 0)
+    experts = max(len(counts), -(-sum(counts) // share), {128: 88, 192: 80}.get(width, 0))
     case = Case(device, 0, experts=experts, live=range(len(counts)), **options)
-    return case.route_counts(counts, experts * share - sum(counts), top_k=8 if width == 192 else 2)
+    return case.route_counts(counts, experts * share - sum(counts), top_k=8 if width > 96 else 2)
 
 
 def same(a, b):

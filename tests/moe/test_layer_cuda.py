@@ -9,6 +9,7 @@ import torch
 
 from moe import reference
 from moe.harness import POISON, PRECISIONS, Case, assert_same_state, same, tiled_case
+from tilesieve._native import library
 from tilesieve.nn import Workspace
 
 pytestmark = pytest.mark.gpu
@@ -184,17 +185,16 @@ class TestUnderTheSanitizer:
 
     def test_a_tile(self, gpu_tile):
         _, width = gpu_tile
-        self.check(
-            tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=width in (16, 48, 192))
-        )
+        quantize = width in (16, 48, 192) or library().native_fp4_use() != "tested"
+        self.check(tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=quantize))
 
     def test_a_sum_split_among_blocks(self, gpu_backend):
-        self.check(Case("cpu", 1, experts=2, top_k=1, hidden=2080, inner=32, quantize=False))
+        self.check(Case("cpu", 1, experts=2, top_k=1, hidden=2080, inner=32))
 
     def test_many_routes(self):
         case = Case("cpu", 0, experts=3, hidden=32, inner=32)
         self.check(case.route(torch.randint(-30, 3, (40, 65), generator=case.generator).clamp(min=-1)))
 
-    def test_packing(self):
-        case = Case("cuda", 0, experts=1, hidden=160, inner=32)
+    def test_packing(self, gpu_backend):
+        case = Case(gpu_backend, 0, experts=1, hidden=160, inner=32)
         assert_same_state({key: each.cpu() for key, each in case.layer.state_dict().items()}, case.state)

@@ -1,6 +1,8 @@
 """A covering set of every family's kernels compiles cleanly for each architecture, with no GPU."""
 
 import re
+import subprocess
+from importlib.metadata import distribution
 
 import pytest
 
@@ -51,12 +53,16 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("spec", "architecture"), CASES)
-def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
+def compiled(spec, architecture):
     try:
-        compilation = compile_kernel(spec, architecture)
+        return compile_kernel(spec, architecture)
     except NotImplementedError as older_nvrtc:
         pytest.skip(str(older_nvrtc))
+
+
+@pytest.mark.parametrize(("spec", "architecture"), CASES)
+def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
+    compilation = compiled(spec, architecture)
     assert compilation.cubin.startswith(b"\x7fELF")
     # `make gpu-check` has compute-sanitizer pick our kernels by the namespace in their symbols.
     assert re.search(rf"entry function '\w*tilesieve\w*' for '{architecture}'", compilation.log)
@@ -67,6 +73,53 @@ def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
 def test_kernels_have_distinct_names(architecture):
     specs = kernel_specs(architecture)
     assert len({spec.name for spec in specs}) == len(specs) > 0
+
+
+def machine_code(name, architecture, folder):
+    (spec,) = (spec for spec in kernel_specs(architecture) if spec.name == name)
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(compiled(spec, architecture).cubin)
+    disassembler = distribution("triton").locate_file(
+        "triton/backends/nvidia/bin/nvdisasm"
+    )  # PyTorch brings it
+    return subprocess.run([disassembler, cubin], capture_output=True, text=True, check=True).stdout
+
+
+SM100_PRODUCT = r"UTCOMMA\.4X gdesc"
+SM120_PRODUCT = r"OMMA\.SF\.SP\.168128\.F32\.E2M1\.E2M1\.UE4M3\.4X"
+CONVERSION = r"F2FP\.SATFINITE\.E2M1\.F32"
+QUANTIZERS = ["moe_gather.planning.coded", "moe_pack_rows"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "instructions"),
+    [
+        *(
+            (
+                "sm_100a",
+                f"moe_sm100_product.w{width}",
+                [SM100_PRODUCT, CONVERSION, r"UTCCP\.T\.S\.128dp128bit"],
+            )
+            for width in (32, 64, 128)
+        ),
+        *(("sm_120a", f"moe_sm120_product.w{width}", [SM120_PRODUCT, CONVERSION]) for width in (16, 64, 128)),
+        *(
+            (architecture, name, [CONVERSION])
+            for architecture in ("sm_100a", "sm_120a")
+            for name in QUANTIZERS
+        ),
+    ],
+)
+def test_blackwells_kernels_use_its_fp4_instructions(architecture, name, instructions, tmp_path):
+    code = machine_code(name, architecture, tmp_path)
+    assert [each for each in instructions if not re.search(each, code)] == []
+    assert "HMMA" not in code
+
+
+def test_the_twin_uses_no_tensor_core(tmp_path):
+    code = machine_code("moe_sm120_product_twin.w16", "sm_90a", tmp_path)
+    assert "SHFL" in code
+    assert not re.search(r"\b[A-Z]+MMA\b", code)
 
 
 SPILLS = """

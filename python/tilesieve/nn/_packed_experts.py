@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilesieve._checkpoints.format import BLOCK, Projection
 from tilesieve._native import library
-from tilesieve.torch._library import library_for
+from tilesieve.torch._library import library_for, prefers_native_order
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -25,6 +25,9 @@ BUFFERS = (*_GATE_UP, *_DOWN, *_ALPHAS, *_ACTIVATION_SCALES, "_global_scales")
 # packing clears the codes under a zero scale, and codes may be loaded before their scales.
 _COLUMNS_PER_BYTE = (4, 16, BLOCK)
 _ZERO_MATRIX = (0x00, 0x33, 0x38)
+
+# By this the library tells whether weights are in the order of Blackwell's FP4 instructions.
+_CODE_TYPES = {False: torch.uint8, True: torch.int8}
 
 
 class PackedExperts(torch.nn.Module):
@@ -63,7 +66,33 @@ class PackedExperts(torch.nn.Module):
         for name in _ALPHAS + (_ACTIVATION_SCALES if self.quantize_activations else ()):
             add(name, [count], torch.float32)
         add("_global_scales", [count, 3, 2], torch.float32)
+        self._mark_order(self._prefers_native_order())
         self._clear()
+
+    @property
+    def _native_order(self) -> bool:
+        return self.get_buffer(_GATE_UP[0]).dtype == _CODE_TYPES[True]
+
+    def _prefers_native_order(self) -> bool:
+        return self.quantize_activations and prefers_native_order(self._global_scales.device)
+
+    def _mark_order(self, native: bool) -> None:
+        for codes, *_ in self._matrices():
+            self._buffers[codes] = self.get_buffer(codes).view(_CODE_TYPES[native])
+
+    def _reorder(self, native: bool) -> None:
+        """Into new buffers, so that a failure on the way loses nothing."""
+        if native == self._native_order:
+            return
+        buffers: dict[str, Tensor] = {}
+        for names in self._matrices():
+            codes, *others = (torch.empty_like(self.get_buffer(name)) for name in names)
+            packed = codes.view(_CODE_TYPES[native]), *others
+            for index in range(len(self.experts)):
+                planes = *self._unpack(names, index), *(each[index] for each in packed)
+                library_for(codes).moe_pack(*(plane[None] for plane in planes))
+            buffers.update(zip(names, packed, strict=True))
+        self._buffers.update(buffers)
 
     def _own_buffers(self) -> list[Tensor]:
         return [buffer for name, buffer in self.named_buffers(recurse=False) if name in BUFFERS]
@@ -88,15 +117,19 @@ class PackedExperts(torch.nn.Module):
                 return tensor.to(moved.device)
             return moved
 
-        was_meta = self._global_scales.is_meta
+        source = self._global_scales.device
         torch.nn.Module._apply(self, move, recurse)
-        if was_meta:
+        target = self._global_scales.device
+        if "meta" in (source.type, target.type):
+            self._mark_order(self._prefers_native_order())
             self._clear()
+        elif target != source:  # else a CUDA graph may have captured the order
+            self._reorder(self._prefers_native_order())
         return self
 
     def _empty_planes(self, names: tuple[str, str, str]) -> list[Tensor]:
         rows, columns = self._matrices()[names]
-        return [self.get_buffer(names[0]).new_empty(1, rows, columns // width) for width in _COLUMNS_PER_BYTE]
+        return [self.get_buffer(names[1]).new_empty(1, rows, columns // width) for width in _COLUMNS_PER_BYTE]
 
     def _packed(self, names: tuple[str, str, str], index: int) -> list[Tensor]:
         return [self.get_buffer(name)[index : index + 1] for name in names]

@@ -25,8 +25,9 @@ void scatter_codes(const Call& call, const Tensor& q, const Tensor& q_sf, const 
 void combine(const Call& call, const Tensor& out, const Tensor& fused, const Tensor& route_dest,
              const MaybeTensor& topk_weights);
 
-// sfa is the packed scales and then a tail, whose length tells apart the sizes that are padded alike.
-std::int64_t sfa_bytes(std::int64_t experts, std::int64_t features, std::int64_t k);
+// sfa is the packed scales and then a tail, whose length tells apart the two orders of weights, and the sizes
+// that are padded alike.
+std::int64_t sfa_bytes(std::int64_t experts, std::int64_t features, std::int64_t k, bool native);
 
 // These three return the bytes of workspace that they need, and without a workspace do nothing else.
 

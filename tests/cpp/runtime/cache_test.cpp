@@ -231,8 +231,8 @@ TEST_F(Cache, WorksWithNoHomeFolder) {
 
 TEST_F(Cache, RefusesAnUnsuitableNvrtc) {
   const auto first_call = [&] { hits(); };
-  EXPECT_THAT([&] { hits(120); },
-              throws<Unsupported>("NVRTC 13.0", "does not know sm_120a", "TILESIEVE_NVRTC"));
+  EXPECT_THAT([&] { hits(121); },
+              throws<Unsupported>("NVRTC 13.0", "does not know sm_121a", "TILESIEVE_NVRTC"));
   state().nvrtc_minor = 1;
   EXPECT_THAT(first_call, throws<std::runtime_error>("builtins", "libnvrtc-builtins.so.13.1"));
   state().nvrtc_major = 11;

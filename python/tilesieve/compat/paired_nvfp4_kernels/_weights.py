@@ -6,7 +6,7 @@ from torch import Tensor
 from tilesieve._checkpoints.format import BLOCK, checked_scales, drop_zero_pairs
 from tilesieve._native import library
 from tilesieve.compat.paired_nvfp4_kernels._results import sizes
-from tilesieve.torch._library import library_for
+from tilesieve.torch._library import library_for, prefers_native_order
 
 _BATCH_BYTES = 1 << 26  # bounds the encoder's temporaries
 
@@ -25,7 +25,8 @@ def allocate(w_packed: Tensor, w_blockscale: Tensor, k: int) -> tuple[Tensor, Te
             f"w_blockscale is {w_blockscale.dtype} {list(w_blockscale.shape)} on {w_blockscale.device}, "
             f"but must be bytes of shape [E, M, ceil(k / {BLOCK})] = {list(expected)} on {w_packed.device}"
         )
-    sfa = w_packed.new_zeros(library().moe_padded_sfa_bytes(experts, rows, k))
+    native_order = prefers_native_order(w_packed.device)
+    sfa = w_packed.new_zeros(library().moe_padded_sfa_bytes(experts, rows, k, native_order))
     return w_packed.new_empty(*codes), w_packed.new_empty(*positions), sfa
 
 
@@ -34,7 +35,13 @@ def compress(w_packed: Tensor, w_blockscale: Tensor, k: int) -> tuple[Tensor, Te
     experts, rows, _ = w_packed.shape
     native = library_for(w_packed)
     scale_shape = torch.Size(native.moe_packed_shapes(experts, rows, k)[2])
-    packed = a_comp, e_meta, sfa[: scale_shape.numel()].view(scale_shape)
+    # The length of sfa tells the order from now on, since callers expect uint8. Packing goes by the dtype.
+    native_order = len(sfa) == native.moe_padded_sfa_bytes(experts, rows, k, True)
+    packed = (
+        a_comp.view(torch.int8) if native_order else a_comp,
+        e_meta,
+        sfa[: scale_shape.numel()].view(scale_shape),
+    )
     scales = checked_scales(w_blockscale.view(torch.uint8), "w_blockscale").view(torch.uint8)
 
     step = max(1, _BATCH_BYTES // w_packed[0].numel())
