@@ -5,15 +5,10 @@
 
 namespace tilesieve::moe {
 
-template <bool kToPacked>
+template <bool kToPacked, bool kNative>
 __global__ void __launch_bounds__(Repacking::kTileTwins) repack(const Repacking job) {
-  const int strip = threadIdx.x / kStripTwins;
-  const int twin = threadIdx.x % kStripTwins;
-  if constexpr (kToPacked) {
-    job.pack(job.tile(blockIdx.x), strip, twin);
-  } else {
-    job.unpack(job.tile(blockIdx.x), strip, twin);
-  }
+  __builtin_assume(threadIdx.x < Repacking::kTileTwins);
+  job.convert<kToPacked, kNative>(job.tile(blockIdx.x), threadIdx.x);
 }
 
 }  // namespace tilesieve::moe

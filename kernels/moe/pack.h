@@ -58,7 +58,6 @@ struct Repacking {
   int blocks;  // in a row
   int panels;
   int steps;
-  bool native;
 
   // What a tile holds of the checkpoint.
   struct Tile {
@@ -75,12 +74,15 @@ struct Repacking {
             lesser(blocks - block, kStepBlocks)};
   }
 
-  TS_PORTABLE void pack(const Tile& tile, int strip, int twin) const {
-    native ? pack_natively(tile, strip, twin) : pack_by_lane(tile, strip, twin);
-  }
-
-  TS_PORTABLE void unpack(const Tile& tile, int strip, int twin) const {
-    native ? unpack_natively(tile, strip, twin) : unpack_by_lane(tile, strip, twin);
+  template <bool kToPacked, bool kNative>
+  TS_PORTABLE void convert(const Tile& tile, int twin_in_tile) const {
+    const int strip = twin_in_tile / kStripTwins;
+    const int twin = twin_in_tile % kStripTwins;
+    if constexpr (kNative) {
+      kToPacked ? pack_natively(tile, strip, twin) : unpack_natively(tile, strip, twin);
+    } else {
+      kToPacked ? pack_by_lane(tile, strip, twin) : unpack_by_lane(tile, strip, twin);
+    }
   }
 
  private:
@@ -153,6 +155,7 @@ struct Repacking {
 
   TS_PORTABLE void pack_natively(const Tile& tile, int strip, int twin) const {
     for (int side = 0; side < 2; ++side) {
+#pragma unroll 1
       for (int block = 0; block < kStepBlocks; ++block) {
         const int64_t at = block_index(tile, row_in_panel(strip, twin, side), block);
         const NativeBlock to = native_block(tile, native_row(strip, twin, side), block);
@@ -167,6 +170,7 @@ struct Repacking {
 
   TS_PORTABLE void unpack_natively(const Tile& tile, int strip, int twin) const {
     for (int side = 0; side < 2; ++side) {
+#pragma unroll 1
       for (int block = 0; block < kStepBlocks; ++block) {
         const int64_t at = block_index(tile, row_in_panel(strip, twin, side), block);
         if (at < 0) continue;

@@ -37,7 +37,7 @@ struct Sm100Product {
       const Work& work = pipeline.await_work(index);
       const int steps = uniform(work.steps);
       Barrier& summed = shared.sums.acquire(index, "room for sums");
-      cuda::ptx::tcgen05_fence_after_thread_sync();
+      fence_after_waiting();
       if (steps == 0) return cute::TMEM::Allocator1Sm().free(tensor_base, kTensorColumns);
 
       const uint32_t instruction =
@@ -45,7 +45,7 @@ struct Sm100Product {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++number) {
         pipeline.steps.wait(number, "a step");
-        cuda::ptx::tcgen05_fence_after_thread_sync();
+        fence_after_waiting();
         const uint32_t stage = number % kShape.stages;
         start_step(Operands(shared_address(&shared.stages[stage]), tensor_base, stage), instruction,
                    step > 0);
@@ -66,7 +66,7 @@ struct Sm100Product {
         const Work& work = shared_.pipeline.await_work(index);
         if (uniform(work.steps) == 0) return await_departure();
         shared_.sums.wait(index, "sums");
-        cuda::ptx::tcgen05_fence_after_thread_sync();
+        fence_after_waiting();
         const Finish finish(params_, work, shared_.pipeline.factors(index), half());
         typename Finish::Results results;
         if (take_at_least<kTokensLoaded>(uniform(work.tile.rows), index, finish, results))
@@ -86,7 +86,7 @@ struct Sm100Product {
       }
       BandSums<kTokens> sums[kHalfBands];
       load_sums<kWidth>(sums, uniform(shared_.tensor_base), first_strip<kShape>(warp_));
-      cuda::ptx::tcgen05_fence_before_thread_sync();
+      fence_before_arriving();
       shared_.sums.release(index);
       __syncwarp();
       return finish.finish(sums, results, shared_.tiles[half()]);
@@ -115,9 +115,9 @@ __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
     allocator.allocate(kTensorColumns, &shared.tensor_base);
     allocator.release_allocation_lock();
   }
-  cuda::ptx::tcgen05_fence_before_thread_sync();
+  fence_before_arriving();
   publish_barriers();
-  cuda::ptx::tcgen05_fence_after_thread_sync();
+  fence_after_waiting();
 
   if (warp < Kernel::kFinishingWarps) {
     typename Kernel::Finisher(params, shared, warp).run();

@@ -7,6 +7,10 @@
 
 namespace tilesieve::moe {
 
+// Around a barrier, these extend its order to tensor memory. CCCL's wrappers of tcgen05 lack sm_103.
+TS_DEVICE void fence_before_arriving() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+TS_DEVICE void fence_after_waiting() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+
 // The whole warp calls it. The copies and the products run in the order in which they are issued.
 template <int kWidth>
 TS_DEVICE void start_step(const Sm100Operands<kWidth>& operands, uint32_t instruction, bool accumulate) {
@@ -27,7 +31,11 @@ TS_DEVICE void start_step(const Sm100Operands<kWidth>& operands, uint32_t instru
 
 // The tensor cores arrive on the barrier once they have done all that this warp has started.
 TS_DEVICE void arrive_when_done(Barrier& barrier) {
-  if (elected()) cuda::ptx::tcgen05_commit(cuda::ptx::cta_group_1, barrier.address());
+  if (elected()) {
+    asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(
+                     shared_address(&barrier))
+                 : "memory");
+  }
 }
 
 inline constexpr int kTokensLoaded = 2 * kGroupRows;
@@ -45,7 +53,7 @@ TS_DEVICE void load_sums(BandSums<kTokens> (&sums)[kHalfBands], uint32_t tensor_
                      to[1], to[2], to[3], to[4], to[5], to[6], to[7]);
     }
   }
-  cuda::ptx::tcgen05_wait_ld();
+  asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int band = 0; band < kHalfBands; ++band) {
 #pragma unroll

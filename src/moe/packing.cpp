@@ -14,6 +14,7 @@ namespace tilesieve {
 namespace moe::packing {
 namespace {
 
+using runtime::concat;
 using runtime::data;
 using runtime::require;
 using runtime::size;
@@ -24,13 +25,14 @@ constexpr int kColumnsPerMask = 16;
 
 struct Variant {
   bool to_packed;
+  bool native;
 
   auto operator<=>(const Variant&) const = default;
 
   runtime::KernelSpec spec() const {
-    return {.name = to_packed ? "moe_pack" : "moe_unpack",
+    return {.name = concat(to_packed ? "moe_pack" : "moe_unpack", native ? ".native" : ""),
             .source = "#include \"moe/pack.cuh\"\n",
-            .entry = to_packed ? "tilesieve::moe::repack<true>" : "tilesieve::moe::repack<false>"};
+            .entry = concat("tilesieve::moe::repack<", to_packed, ',', native, '>')};
   }
 };
 
@@ -54,8 +56,7 @@ Repacking checked_job(const SparseWeights& weights, const PackedWeights& packed)
           .rows = static_cast<int>(packed.rows),
           .blocks = static_cast<int>(packed.columns / kBlockColumns),
           .panels = matrix.panels,
-          .steps = matrix.steps,
-          .native = packed.order == WeightOrder::kNativeFp4};
+          .steps = matrix.steps};
 }
 
 // Names the first byte that is not `legal`.
@@ -93,11 +94,11 @@ void check_contents(const SparseWeights& weights, Stream stream) {
               "an e4m3 scale must be neither NaN nor negative: at most 0x7e");
 }
 
-template <bool kToPacked>
-void run(const Repacking& job, const PackedWeights& packed, Stream stream) {
+template <bool kToPacked, bool kNative>
+void run_in_order(const Repacking& job, const PackedWeights& packed, Stream stream) {
   const std::int64_t panels = size(packed.codes, 0) * job.panels;
   if (!on_cpu(packed.codes.device)) {
-    runtime::kernel_for(Variant{kToPacked}, runtime::device(packed.codes.device.device_id))
+    runtime::kernel_for(Variant{kToPacked, kNative}, runtime::device(packed.codes.device.device_id))
         .launch({.grid = {static_cast<unsigned>(panels * job.steps)}, .threads = Repacking::kTileTwins},
                 stream, job);
     return;
@@ -106,21 +107,22 @@ void run(const Repacking& job, const PackedWeights& packed, Stream stream) {
     const Repacking own = job;  // which stores of bytes cannot alias
     for (int step = 0; step < own.steps; ++step) {
       const Repacking::Tile tile = own.tile(panel * own.steps + step);
-      for (int i = 0; i < Repacking::kTileTwins; ++i) {
-        if constexpr (kToPacked) {
-          own.pack(tile, i / kStripTwins, i % kStripTwins);
-        } else {
-          own.unpack(tile, i / kStripTwins, i % kStripTwins);
-        }
-      }
+      for (int twin = 0; twin < Repacking::kTileTwins; ++twin) own.convert<kToPacked, kNative>(tile, twin);
     }
   });
+}
+
+template <bool kToPacked>
+void run(const Repacking& job, const PackedWeights& packed, Stream stream) {
+  const bool native = packed.order == WeightOrder::kNativeFp4;
+  (native ? run_in_order<kToPacked, true> : run_in_order<kToPacked, false>)(job, packed, stream);
 }
 
 }  // namespace
 
 std::vector<runtime::KernelSpec> kernel_specs(int /*compute_capability*/) {
-  return {Variant{true}.spec(), Variant{false}.spec()};
+  return {Variant{true, false}.spec(), Variant{false, false}.spec(), Variant{true, true}.spec(),
+          Variant{false, true}.spec()};
 }
 
 }  // namespace moe::packing
