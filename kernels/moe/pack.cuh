@@ -5,8 +5,9 @@
 
 namespace tilesieve::moe {
 
+// Without the second bound, ptxas spills in order to fit more blocks on an SM.
 template <bool kToPacked, bool kNative>
-__global__ void __launch_bounds__(Repacking::kTileTwins) repack(const Repacking job) {
+__global__ void __launch_bounds__(Repacking::kTileTwins, 1) repack(const Repacking job) {
   __builtin_assume(threadIdx.x < Repacking::kTileTwins);
   job.convert<kToPacked, kNative>(job.tile(blockIdx.x), threadIdx.x);
 }
