@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import tilesieve
+from backends import FP4_USES
 from moe import reference
+from tilesieve._native import library
 
 GUARD_BYTES = 512
 POISON = 0xFF  # NaN in every floating-point type, and -1 as an index
@@ -154,6 +156,11 @@ class Case:
         return out
 
 
+def fp4_under_test():
+    """Whether the back end is one that only W4A4 reaches."""
+    return library().native_fp4_use() in FP4_USES.values()
+
+
 def tiled_case(device, width, counts=None, **options):
     """A case that the GPU runs in tiles of this width, in which the first experts get `counts` routes.
 
@@ -162,7 +169,7 @@ def tiled_case(device, width, counts=None, **options):
     """
     counts = counts or [1, width + 9, 0, width - 11]
     share = width // 16 * 10 - 2
-    experts = max(len(counts), -(-sum(counts) // share), {128: 88, 192: 80}.get(width, 0))
+    experts = max(len(counts), -(-sum(counts) // share), {128: 96, 192: 80}.get(width, 0))
     case = Case(device, 0, experts=experts, live=range(len(counts)), **options)
     return case.route_counts(counts, experts * share - sum(counts), top_k=8 if width > 96 else 2)
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from moe import reference
-from moe.harness import POISON, PRECISIONS, Case, assert_same_state, same, tiled_case
-from tilesieve._native import library
+from moe.harness import POISON, PRECISIONS, Case, assert_same_state, fp4_under_test, same, tiled_case
 from tilesieve.nn import Workspace
 
 pytestmark = pytest.mark.gpu
@@ -45,7 +44,7 @@ def test_the_tensors_device_is_used_not_the_current_one():
 @pytest.mark.parametrize("tokens", [1, 24, 750, 1400])
 def test_the_same_bits_while_other_streams_hold_some_sms(gpu_backend, tokens):
     """No block may count on all the others running with it, as they cannot beside NCCL."""
-    case = Case(gpu_backend, tokens, experts=16, hidden=1536, inner=768, quantize=False)
+    case = Case(gpu_backend, tokens, experts=16, hidden=1536, inner=768, quantize=fp4_under_test())
     first = case.check()
     matrix = torch.ones(2048, 2048, device="cuda", dtype=torch.bfloat16)
     rivals, results = [torch.cuda.Stream() for _ in range(6)], []
@@ -63,7 +62,7 @@ def test_the_same_bits_while_other_streams_hold_some_sms(gpu_backend, tokens):
 @pytest.mark.parametrize("tokens", [2, 200, 900, 1600])
 def test_layers_in_a_row_on_one_workspace(gpu_backend, tokens):
     """Each layer's first kernel may start early, but must wait for its tokens and for the scratch memory."""
-    shape = {"experts": 40, "top_k": 4, "hidden": 512, "inner": 256, "quantize": False}
+    shape = {"experts": 40, "top_k": 4, "hidden": 512, "inner": 256, "quantize": fp4_under_test()}
     cases, workspace = [Case(gpu_backend, tokens, seed=seed, **shape) for seed in range(2)], Workspace()
     for case in cases:
         case.layer.workspace = workspace
@@ -185,7 +184,7 @@ class TestUnderTheSanitizer:
 
     def test_a_tile(self, gpu_tile):
         _, width = gpu_tile
-        quantize = width in (16, 48, 192) or library().native_fp4_use() != "tested"
+        quantize = width in (16, 48, 192) or fp4_under_test()
         self.check(tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=quantize))
 
     def test_a_sum_split_among_blocks(self, gpu_backend):

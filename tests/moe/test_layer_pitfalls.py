@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe import reference
-from moe.harness import PRECISIONS, Case, same, tiled_case
+from moe.harness import PRECISIONS, Case, fp4_under_test, same, tiled_case
 
 
 @PRECISIONS
@@ -16,8 +16,9 @@ def test_tokens_of_nan_and_infinity_touch_no_others(tile, quantize):
     assert same(case.run()[::2], clean[::2])
 
 
-def test_a_nan_reaches_its_own_token_in_bfloat16(backend):
-    case = Case(backend, 3, quantize=False)
+@pytest.mark.parametrize("quantize", [False], ids=["w4a16"])
+def test_a_nan_reaches_its_own_token_in_bfloat16(backend, quantize):
+    case = Case(backend, 3, quantize=quantize)
     case.x[1] = torch.nan
     assert case.run().isnan().all(dim=1).tolist() == [False, True, False]
 
@@ -76,6 +77,8 @@ def test_tokens_beyond_2_to_the_31_elements(gpu_backend):
 @pytest.mark.parametrize(("hidden", "inner", "repeats"), [(7168, 32, 68), (32, 7168, 135)])
 def test_scratch_beyond_2_to_the_32_bytes(gpu_backend, hidden, inner, repeats):
     """The tokens repeat, so that a few rows of the reference check them all."""
+    if fp4_under_test():
+        pytest.skip("tokens in FP4 stay under the limit")
     case = Case(gpu_backend, 0, hidden=hidden, inner=inner)
     case.route(torch.randint(4, (61, 37), generator=case.generator))
     bounds = case.bounds()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe import reference
-from moe.harness import PRECISIONS, SITU, Case, same, tiled_case
+from moe.harness import PRECISIONS, SITU, Case, fp4_under_test, same, tiled_case
 
 
 @PRECISIONS
@@ -114,7 +114,7 @@ def test_slices_sum_to_the_whole(backend, quantize, parts):
 
 
 def test_the_same_bits_on_every_run(tile):
-    case = tiled_case(*tile, hidden=1024, quantize=False)
+    case = tiled_case(*tile, hidden=1024, quantize=fp4_under_test())
     first = case.run()
     assert all(same(case.layer(*case.inputs), first) for _ in range(3))
 

@@ -59,7 +59,7 @@ class TestOnTheCpu:
         case.check()
 
     def test_reordering_gives_the_bytes_that_packing_does(self, monkeypatch):
-        case = Case("cpu", 0, **RAGGED)
+        case = Case("cpu", 0, experts=11, **RAGGED)
         monkeypatch.undo()
         general = case.new_layer()
         for native, expected in (True, case.layer), (False, case.new_layer()):

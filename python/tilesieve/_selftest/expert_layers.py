@@ -13,6 +13,8 @@ from tilesieve._selftest import expert_operands as operands
 from tilesieve._selftest.expert_operands import MIDDLE, NARROW, SMALL, WIDE
 from tilesieve._selftest.results import Case, Check
 from tilesieve.nn import SparseExperts
+from tilesieve.torch._expert_parallel import served
+from tilesieve.torch._library import library_for
 
 
 class Shape(NamedTuple):
@@ -108,7 +110,7 @@ def _expected(shape: Shape, x: Tensor, ids: Tensor, weights: Tensor, quantized: 
     return total
 
 
-def _run(problem: Problem, device: str, quantized: bool, native_order: bool) -> list[Check]:
+def _layer(problem: Problem, device: str, quantized: bool, native_order: bool) -> SparseExperts:
     layer = SparseExperts(
         *problem.shape, quantize_activations=quantized, device="cpu" if problem.moved else device
     )
@@ -116,7 +118,11 @@ def _run(problem: Problem, device: str, quantized: bool, native_order: bool) -> 
         layer._store(number, expert.projections)
     layer.to(device)
     checks.require_order(layer._native_order, native_order)
-    inputs = _inputs(problem)
+    return layer
+
+
+def _run(problem: Problem, device: str, quantized: bool, native_order: bool) -> list[Check]:
+    layer, inputs = _layer(problem, device, quantized, native_order), _inputs(problem)
     with checks.poisoned_allocations():
         out, again = (layer(*(each.to(device) for each in inputs)) for _ in range(2))
     return [
@@ -125,9 +131,30 @@ def _run(problem: Problem, device: str, quantized: bool, native_order: bool) -> 
     ]
 
 
+def _receive(problem: Problem, device: str, native_order: bool) -> list[Check]:
+    """As if one other rank had sent a row of FP4 for each route."""
+    layer = _layer(problem, device, True, native_order)
+    x, ids, _ = _inputs(problem)
+    tokens, experts = (ids >= 0).nonzero()[:, 0], ids[ids >= 0]
+    scale_bits = layer.get_buffer("_input_scales").cpu()[experts].view(torch.int32)
+    sources = torch.stack([tokens.int(), scale_bits], 1).to(device)
+    tickets = torch.stack([experts, torch.arange(len(experts), dtype=torch.int32)], 1).to(device)
+    with checks.poisoned_allocations():
+        native = library_for(sources)
+        rows = sources.new_empty(
+            len(sources), native.moe_parallel_row_bytes(x.shape[1], True), dtype=torch.uint8
+        )
+        native.moe_parallel_pack(x.to(device), sources, True, rows)
+        out = served(layer._share(), (tickets.new_full((1, 2), len(tickets)), tickets, rows))
+    expected = _expected(problem.shape, x[tokens], experts[:, None], torch.ones(len(tokens), 1), True)
+    return [checks.close("out", out, expected)]
+
+
 def cases(device: str, *, quantized: bool, native_order: bool, every_tile: bool) -> list[Case]:
     mode = "w4a4" if quantized else "w4a16"
-    return [
+    layers = [
         Case(f"{mode}-{problem.name}", partial(_run, problem, device, quantized, native_order))
         for problem in (PROBLEMS if every_tile else _ANY_DEVICE)
     ]
+    received = Case("w4a4-received", partial(_receive, _deep(MIDDLE, 41, 0, 70, 3), device, native_order))
+    return [*layers, received] if quantized else layers

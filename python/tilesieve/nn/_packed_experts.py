@@ -28,6 +28,7 @@ _ZERO_MATRIX = (0x00, 0x33, 0x38)
 
 # By this the library tells whether weights are in the order of Blackwell's FP4 instructions.
 _CODE_TYPES = {False: torch.uint8, True: torch.int8}
+_EXPERTS_REORDERED_AT_ONCE = 8
 
 
 class PackedExperts(torch.nn.Module):
@@ -88,9 +89,12 @@ class PackedExperts(torch.nn.Module):
         for names in self._matrices():
             codes, *others = (torch.empty_like(self.get_buffer(name)) for name in names)
             packed = codes.view(_CODE_TYPES[native]), *others
-            for index in range(len(self.experts)):
-                planes = *self._unpack(names, index), *(each[index] for each in packed)
-                library_for(codes).moe_pack(*(plane[None] for plane in planes))
+            for first in range(0, len(self.experts), _EXPERTS_REORDERED_AT_ONCE):
+                batch = slice(first, first + _EXPERTS_REORDERED_AT_ONCE)
+                old, new = [self.get_buffer(name)[batch] for name in names], [each[batch] for each in packed]
+                planes = self._empty_planes(names, len(old[0]))
+                library_for(codes).moe_unpack(*old, *planes)
+                library_for(codes).moe_pack(*planes, *new)
             buffers.update(zip(names, packed, strict=True))
         self._buffers.update(buffers)
 
@@ -127,9 +131,11 @@ class PackedExperts(torch.nn.Module):
             self._reorder(self._prefers_native_order())
         return self
 
-    def _empty_planes(self, names: tuple[str, str, str]) -> list[Tensor]:
+    def _empty_planes(self, names: tuple[str, str, str], count: int = 1) -> list[Tensor]:
         rows, columns = self._matrices()[names]
-        return [self.get_buffer(names[1]).new_empty(1, rows, columns // width) for width in _COLUMNS_PER_BYTE]
+        return [
+            self.get_buffer(names[1]).new_empty(count, rows, columns // width) for width in _COLUMNS_PER_BYTE
+        ]
 
     def _packed(self, names: tuple[str, str, str], index: int) -> list[Tensor]:
         return [self.get_buffer(name)[index : index + 1] for name in names]

@@ -103,7 +103,7 @@ class Dispatcher:
             self._layer_scales = self._layer_scales.to(x.device)
 
         trip = _Trip(peers, ids, share.num_experts, self._layer_scales)
-        results = trip.bring_back(_served(share, trip.send(x)))
+        results = trip.bring_back(served(share, trip.send(x)))
         out = x.new_empty(x.shape)
         library_for(x).moe_padded_combine(out, results, trip.route_tickets, weights)
         return out
@@ -166,7 +166,7 @@ class _Trip:
         return received, self._peers.start_exchange(received, sent, incoming, outgoing)
 
 
-def _served(share: Share, received: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+def served(share: Share, received: tuple[Tensor, Tensor, Tensor]) -> Tensor:
     tickets = received[1]
     results = tickets.new_empty((len(tickets), share.hidden_size), dtype=torch.bfloat16)
     if share.device is not None:
