@@ -9,7 +9,9 @@ from backends import GPU_BACKENDS, use
 from distributed.ranks import Ranks
 from tilesieve._native import library
 
-pytest.register_assert_rewrite("attention.harness", "neighborhood.harness", "norm.harness")
+pytest.register_assert_rewrite(
+    "attention.harness", "moe.harness", "moe.reference", "neighborhood.harness", "norm.harness"
+)
 
 
 def pytest_addoption(parser):

@@ -2,8 +2,6 @@ import pytest
 
 from backends import FP4_BACKENDS, FP4_USES, GPU_BACKENDS, use
 
-pytest.register_assert_rewrite("moe.harness", "moe.reference")
-
 WIDTHS = {
     "cuda": (48, 96, 192),
     "warp-level": (16, 32, 64),

@@ -11,8 +11,11 @@ from tilesieve._selftest.report import section
 
 
 def run(accident, on_progress=lambda _: None):
-    outcome = isolation.run_isolated(Suite(accident), 100, on_progress)
-    assert not multiprocessing.active_children()
+    others = set(multiprocessing.active_children())  # the distributed tests keep their ranks alive
+    try:
+        outcome = isolation.run_isolated(Suite(accident), 100, on_progress)
+    finally:
+        assert set(multiprocessing.active_children()) <= others
     return outcome, section("gpu", outcome)
 
 
@@ -75,4 +78,3 @@ def test_an_interrupt_leaves_no_child():
 
     with pytest.raises(KeyboardInterrupt):
         run("hang", interrupt)
-    assert not multiprocessing.active_children()
