@@ -118,7 +118,7 @@ struct CountTiles {
       const auto one = one_mask(plane);
       const TileRuns others = is_query ? one.key_tiles(tile) : one.query_tiles(tile);
       for (int i = first; i < others.size(); i += step)
-        count += (is_query ? one.cover(tile, others[i]) : one.cover(others[i], tile)) != Cover::kHidden;
+        if ((is_query ? one.cover(tile, others[i]) : one.cover(others[i], tile)) != Cover::kHidden) ++count;
     }
     return count;
   }

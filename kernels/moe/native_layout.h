@@ -83,10 +83,11 @@ TS_PORTABLE void store_coded(const TokenOperand& operand, uint32_t row, uint32_t
   static_assert(CodedGroup::kSlots == kBlockOctets);
   const uint32_t block = column % kStepColumns / kBlockColumns;
   const uint32_t index = column % kBlockColumns / kOctetColumns;
-  CodedGroup* group = operand.group<CodedGroup>(static_cast<int>(column / kStepColumns), row);
+  auto* group = operand.group<CodedGroup>(static_cast<int>(column / kStepColumns), row);
   group->codes[block][row % kGroupRows][index] = octet.codes;
   if (row < index * kQuarterRows) return;
-  (group - index * (kQuarterRows / kGroupRows))->scales[row % kGroupRows][index][block] = octet.scale;
+  const uint32_t groups_back = index * (kQuarterRows / kGroupRows);
+  (group - groups_back)->scales[row % kGroupRows][index][block] = octet.scale;
 }
 
 }  // namespace tilesieve::moe

@@ -99,7 +99,10 @@ class BackwardCall : public Call {
              DeltaParams<Masks>{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, maps.mask, counters_.all(),
                                 counters_.count(), out_.columns / 8, sums_per_tile() / 4});
     });
-    if (problem.key_length == 0) return zero(d_q_);
+    if (problem.key_length == 0) {
+      zero(d_q_);
+      return;
+    }
 
     int kernel = 0;
     for (const Job job : jobs_) {

@@ -58,6 +58,7 @@ class Call {
   }
 
   template <class Maps>
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel draws tickets from it
   Sm90Inputs<MasksOf<Maps>> inputs(const Plan& plan, const Maps& maps, int* next_ticket) const {
     return {.q = maps.of_queries(q, query_slots(plan.variant)),
             .k = maps.of_keys(k, key_slots(plan.variant)),

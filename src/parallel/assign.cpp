@@ -94,8 +94,8 @@ class Assignment {
       std::pair<const Subset*, const Subset*> best;
       for (const Subset& offer : offers) {
         const auto near = std::ranges::lower_bound(returns, offer.work - gap / 2, {}, &Subset::work);
-        for (auto other = near - (near != returns.begin()); other != returns.end() && other <= near;
-             ++other) {
+        const auto below = near == returns.begin() ? near : near - 1;
+        for (auto other = below; other != returns.end() && other <= near; ++other) {
           const int64_t moved = offer.work - other->work;
           const int64_t gain = std::min(moved, gap - moved);
           if (gain > best_gain) std::tie(best_gain, best) = std::pair(gain, std::pair(&offer, &*other));

@@ -42,12 +42,12 @@ class Share {
     int held = 0;
     for (std::size_t tile = 0; tile < owned_.size(); ++tile) {
       readers += reach_edges_[tile];
-      const bool remote = owned_[tile] == 0;
+      const int remote = owned_[tile] == 0 ? 1 : 0;
       held += owned_[tile];
-      fetched += remote && readers > 0;
-      unreached_.push_back(unreached_.back() + (remote && readers == 0));
-      reached_once_.push_back(reached_once_.back() + (remote && readers == 1));
-      reached_.push_back(reached_.back() + (readers > 0));
+      fetched += readers > 0 ? remote : 0;
+      unreached_.push_back(unreached_.back() + (readers == 0 ? remote : 0));
+      reached_once_.push_back(reached_once_.back() + (readers == 1 ? remote : 0));
+      reached_.push_back(reached_.back() + (readers > 0 ? 1 : 0));
     }
     const int later_rounds = fetched > held ? ceil_div(fetched - held, kLaterRoundFactor * held) : 0;
     return work_ + fetch_cost_ * fetched + kRoundCost * weight * held * later_rounds;
@@ -132,8 +132,8 @@ class Deal {
 
   // Outliers are dealt out first and for good, since exchanges would get stuck on them.
   void deal_in_order() {
-    std::vector<int64_t> work;
-    for (const Chunk& chunk : chunks_) work.push_back(chunk.work);
+    std::vector<int64_t> work(chunks_.size());
+    std::ranges::transform(chunks_, work.begin(), &Chunk::work);
     const int64_t count = std::ssize(work);
     const int64_t ranks = std::ssize(loads_);
     const int64_t total = std::reduce(work.begin(), work.end());

@@ -71,7 +71,10 @@ class Join {
   void run(Stream stream) const {
     const auto slices = static_cast<unsigned>(params_.batch * params_.slices_per_entry());
     if (params_.part_tokens == 0) return;
-    if (device_.device_type == kDLCPU) return run_on_cpu(slices);
+    if (device_.device_type == kDLCPU) {
+      run_on_cpu(slices);
+      return;
+    }
     require<Unsupported>(device_.device_type == kDLCUDA && variant_.total != ElementType::kFloat64,
                          "no back end joins ", variant_.total, " on ", device_);
     runtime::kernel_for(variant_, runtime::device(device_.device_id))
@@ -101,25 +104,29 @@ class Join {
   void run_on_cpu(unsigned slices) const {
     switch (variant_.part) {
       case ElementType::kFloat16:
-        return join_slices<runtime::Float16, float>(slices);
+        join_slices<runtime::Float16, float>(slices);
+        break;
       case ElementType::kBFloat16:
-        return join_slices<runtime::BFloat16, float>(slices);
+        join_slices<runtime::BFloat16, float>(slices);
+        break;
       case ElementType::kFloat32:
-        return join_slices<float, float>(slices);
+        join_slices<float, float>(slices);
+        break;
       case ElementType::kFloat64:
-        return join_slices<double, double>(slices);
+        join_slices<double, double>(slices);
+        break;
     }
   }
 
   template <class Element, class Wide>
   void join_slices(unsigned slices) const {
     runtime::parallel_for(slices, [&](int64_t index, int /*worker*/) {
-      const auto join = [&]<class Total, int kWidth>() {
+      const auto join = [&]<class Total, int kWidth> {
         const Slice<Total, Element, Wide, kWidth> slice(params_, static_cast<uint32_t>(index));
         slice.join_values(0, 1);
         if (params_.lse != nullptr) slice.join_lses(0, 1);
       };
-      const auto join_into = [&]<class Total>() {
+      const auto join_into = [&]<class Total> {
         if (variant_.width == 1) return join.template operator()<Total, 1>();
         join.template operator()<Total, kWidestPiece>();
       };

@@ -27,7 +27,7 @@ class NativeStep {
 
     std::vector<CodedGroup> groups(std::size_t{kSteps} * kGroups);
     const TokenOperand operand = {groups.data(), kGroups};
-    std::mt19937 engine(kWidth);
+    std::mt19937 engine(kWidth);  // NOLINT(bugprone-random-generator-seed): failures must repeat
     for (int i = 0; i < std::ssize(octets_); ++i) {
       const Byte scale = kHalfScale + engine() % (kNearlyTwoScale - kHalfScale + 1);
       octets_[i] = {static_cast<uint32_t>(engine()), i % kBlockOctets == 0 ? scale : octets_[i - 1].scale};

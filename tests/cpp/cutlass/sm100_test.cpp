@@ -87,7 +87,7 @@ TEST(MoeSm100, PackedWeightsLieInCutlasssAtoms) {
     const int twin = i / kStepColumns / 2 % kStripTwins;
     const int strip = i / kStepColumns / kStripRows;
     const auto [half, row] = native_row(strip, twin, side);
-    const int octet = (half * kStepColumns + PositionsAtom{}(row, column)) / kOctetColumns;
+    const int octet = static_cast<int>(half * kStepColumns + PositionsAtom{}(row, column)) / kOctetColumns;
     const int positions =
         matrix.packed_positions.values[octet * kOctetColumns / kColumnsPerPositionByte] >> octet % 2 * 4;
     const Byte* pairs =
