@@ -9,6 +9,8 @@ import pytest
 from tilesieve._kernels import KernelSpec, compile_kernel, kernel_specs
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"]
+# Where one of these has its elder's very source, one variant of the kernel stands for all.
+ELDERS = {"sm_89": "sm_80", "sm_103a": "sm_100a"}
 
 
 def traits(spec):
@@ -22,8 +24,12 @@ def traits(spec):
     return {(kernel,), *((kernel, part) for part in parts), *pairs}
 
 
-def covering(specs):
-    uncovered = set().union(*map(traits, specs))
+def covering(architecture):
+    specs = kernel_specs(architecture)
+    seen = {spec.source for spec in kernel_specs(ELDERS[architecture])} if architecture in ELDERS else set()
+    uncovered = {
+        trait for spec in specs for trait in traits(spec) if len(trait) == 1 or spec.source not in seen
+    }
     while uncovered:
         best = max(specs, key=lambda spec: len(traits(spec) & uncovered))
         uncovered -= traits(best)
@@ -49,7 +55,7 @@ def allowed_spills(spec):
 CASES = [
     pytest.param(spec, architecture, id=f"{architecture}-{spec.name}")
     for architecture in ARCHITECTURES
-    for spec in covering(kernel_specs(architecture))
+    for spec in covering(architecture)
 ]
 
 
