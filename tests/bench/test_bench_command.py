@@ -143,7 +143,7 @@ def test_a_peer_that_fails_is_recorded_and_the_run_goes_on(monkeypatch, capsys, 
             ["--cases", "first", "gpu"],
             "'gpu' matches no case that this machine runs; choose from first, second",
         ),
-        (["--peers", "flash"], "'flash', but the peers are cudnn, varlen, sdpa, flex, or all"),
+        (["--peers", "flash"], "'flash', but the peers are cudnn, varlen, sdpa, flex, fa3, or all"),
         (["--output", "."], "Is a directory"),
     ],
 )

@@ -142,10 +142,10 @@ def test_no_copy_is_read_twice_where_memory_allows():
 
 def test_copies_share_no_memory_and_are_made_once():
     weights = Weights(TINY)
-    copies = weights.copies(3, peers._dense_weights, torch.float32)
+    copies = weights.copies(3, peers.dense_weights, torch.float32)
     assert len({matrix.data_ptr() for copy in copies for matrix in copy}) == 6
     assert copies[2][0].stride() == copies[0][0].stride()
-    assert weights.copies(2, peers._dense_weights, torch.float32)[1] is copies[1]
+    assert weights.copies(2, peers.dense_weights, torch.float32)[1] is copies[1]
 
 
 def test_a_replays_time_is_shared_among_its_calls():

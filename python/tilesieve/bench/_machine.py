@@ -16,6 +16,7 @@ import torch
 import tilesieve
 from tilesieve._kernels import compile_kernel, kernel_specs
 from tilesieve._native import library
+from tilesieve.bench._optional import installed_versions
 from tilesieve.bench._results import Machine
 
 ARCHITECTURE = "sm_90a"
@@ -51,6 +52,7 @@ def describe() -> Machine:
     versions = {"Tilesieve": tilesieve.__version__, "PyTorch": str(torch.__version__)}
     if gpu:
         versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+        versions |= installed_versions()
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())  # Arm gives none
     return Machine(
         date=date.today().isoformat(),

@@ -1,13 +1,14 @@
 """What every family measures besides time."""
 
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from tilesieve.bench._results import Memory
+from tilesieve.bench._results import OURS, Memory, Row
 from tilesieve.bench._timing import time_in_turn
 
 
@@ -34,7 +35,7 @@ def peak_memory(compute: Callable[[], Iterable[Tensor]], inputs: Iterable[Tensor
 
 
 @cache
-def copy_bandwidth(size: int) -> float:
+def copy_bandwidth(size: int = 2**31) -> float:
     """Return the bytes read plus the bytes written in a second, when the GPU copies `size` of them."""
     source, target = torch.randint(256, (2, size), dtype=torch.uint8, device="cuda")
     copy = partial(target.copy_, source)
@@ -45,3 +46,13 @@ def copy_bandwidth(size: int) -> float:
 def failure_text(error: Exception) -> str:
     """Say in one line why a contender has no timing."""
     return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+
+
+@contextmanager
+def recording_failure(row: Row, names: Collection[str]) -> Iterator[None]:
+    """Whatever befalls these contenders in the block, the other figures are still wanted."""
+    try:
+        yield
+    except Exception as error:
+        row["failures"] |= dict.fromkeys(names, failure_text(error))
+        row["correct"] &= OURS not in names

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tilesieve.bench._attention import report as attention
 from tilesieve.bench._chart import draw
+from tilesieve.bench._models import report as models
 from tilesieve.bench._moe import report as moe
 from tilesieve.bench._neighborhood import report as neighborhood
 from tilesieve.bench._norm import report as norm
@@ -14,6 +15,7 @@ from tilesieve.bench._results import RESULTS_FOLDER, Machine, Results, load_comp
 _DOCS_FOLDER = Path("docs")
 FAMILIES = {
     "attention": attention,
+    "models": models,
     "moe": moe,
     "neighborhood": neighborhood,
     "norm": norm,

@@ -48,6 +48,7 @@ class _Extras(TypedDict, total=False):
     """What only some rows have."""
 
     memory: Memory | None
+    peaks: dict[str, int]  # by contender: device bytes over a step
     yardstick: Yardstick | None
     bytes: dict[str, int]  # by phase: those that no kernel could avoid moving
     copy_bandwidth: float  # bytes read plus bytes written in a second

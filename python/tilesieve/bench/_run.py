@@ -1,11 +1,13 @@
 """The loop that every family's benchmark shares: choose cases, measure, print and save."""
 
+import gc
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from tilesieve.bench._optional import PACKAGES, absent_peers
 from tilesieve.bench._page import FAMILIES
 from tilesieve.bench._results import Machine, Results, Row, complete_path, partial_path, save
 
@@ -32,15 +34,30 @@ def select(
                 f"--cases {pattern!r} matches no case that this machine runs; choose from {', '.join(names)}"
             )
     chosen = [cases[name] for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
-    return chosen, len(chosen) == len(names) and all(peers.issuperset(case.peers) for case in chosen)
+    enough = peers | absent_peers()
+    return chosen, len(chosen) == len(names) and all(enough.issuperset(case.peers) for case in chosen)
 
 
 def select_peers(known: Collection[str], names: Collection[str]) -> set[str]:
-    """Spell out `all`, and refuse a name that is not known."""
+    """Spell out `all`, and refuse a name that is not known or not installed."""
+    absent = absent_peers()
     for name in names:
         if name not in known and name != "all":
             raise ValueError(f"--peers names {name!r}, but the peers are {', '.join(known)}, or all")
-    return set(known if "all" in names else names)
+        if name in absent:
+            raise ValueError(f"--peers names {name!r}, but {PACKAGES[name]} is not installed")
+    return set(known if "all" in names else names) - absent
+
+
+def collecting_between(measure: Callable[[Case], Row], cases: Iterable[Case]) -> Iterator[Row]:
+    """Measure each case. A traceback or the compiler may hold gigabytes of the last one in a cycle."""
+    gc.freeze()  # so that collections need not walk through PyTorch's own objects
+    try:
+        for case in cases:
+            yield measure(case)
+            gc.collect()
+    finally:
+        gc.unfreeze()
 
 
 def _notes(row: Row) -> list[str]:

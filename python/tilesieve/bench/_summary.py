@@ -22,6 +22,9 @@ _LABELS = {
     "fp32": "PyTorch fp32",
     "eager": "PyTorch eager",
     "compiled": "torch.compile",
+    "uncompiled": "Tilesieve, not compiled",
+    "fa3": "FlashAttention-3",
+    "liger": "Liger",
     "rms_norm": "F.rms_norm",
 }
 MIB = 2**20

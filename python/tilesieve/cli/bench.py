@@ -26,8 +26,16 @@ def add_parser(subparsers: Any) -> None:
         "attention",
         "masked attention, forward and backward, and decoding",
         cases="full-8k or 'causal*'",
-        peers="cudnn, varlen, sdpa and flex",
+        peers="cudnn, varlen, sdpa, flex and fa3 (if fa3-fwd is installed)",
         default_peers="all but flex, which needs compiling",
+    )
+    _add_family(
+        commands,
+        "models",
+        "end to end: a training step, a video block and a decode step, beside the best of stock PyTorch",
+        cases="llama-train or 'qwen*'",
+        peers="flex, varlen, cudnn, flash, eager and uncompiled (our own, without torch.compile)",
+        default_peers="all",
     )
     _add_family(
         commands,
@@ -50,7 +58,7 @@ def add_parser(subparsers: Any) -> None:
         "norm",
         "RMSNorm and PolyNorm, with their fused and grouped forms, against a copy's bandwidth",
         cases="rms-32768x4096 or '*-1x4096'",
-        peers="eager and compiled",
+        peers="eager, compiled and liger (if liger-kernel is installed)",
         default_peers="all but compiled, which is torch.compile",
     )
     _add_family(

@@ -82,9 +82,9 @@ def _at_both_lengths(mask: str) -> list[Case]:
     group = "sparse"
     peers: tuple[str, ...] = ("flex",)
     if mask in ("full", "causal"):
-        group, peers = "dense", ("cudnn", "flex")
+        group, peers = "dense", ("cudnn", "flex", "fa3")
     elif mask in ("causal_document", "short_documents", "document"):
-        peers = ("varlen", "flex")
+        peers = ("varlen", "flex", "fa3")
     return [
         Case(f"{mask}-8k", group, mask, 8192, batch=4, peers=peers),
         Case(f"{mask}-32k", group, mask, 32768, peers=peers),
@@ -105,8 +105,8 @@ def _variants(plain: Mapping[str, Case]) -> list[Case]:
     documents = ("causal_document-8k", "causal_document-32k")
     repeatable = ("full-8k", "causal-8k", "causal_document-8k", "sliding_window-8k", "short_documents-8k")
     return [
-        *(resized(name, 16, 256, 256, "flex") for name in (*causal, *documents)),
-        *(resized(name, 16, 192, 128, "cudnn") for name in causal),
+        *(resized(name, 16, 256, 256, "flex", "fa3") for name in (*causal, *documents)),
+        *(resized(name, 16, 192, 128, "cudnn", "fa3") for name in causal),
         *(resized("full-32k", 8, size, 512) for size in (512, 576)),
         *(variant(name, "deterministic", deterministic=True, yardstick=plain[name]) for name in repeatable),
         variant("full-32k", "fp8", dtype=torch.float8_e4m3fn),
@@ -117,7 +117,7 @@ def cases() -> dict[str, Case]:
     """Return every case by name, in the order in which they run."""
     families = [case for mask in PATTERN_NAMES for case in _at_both_lengths(mask)]
     small_heads = [
-        replace(case, name=f"{case.name}-d64", group="d64", head_size=64, peers=("cudnn",))
+        replace(case, name=f"{case.name}-d64", group="d64", head_size=64, peers=("cudnn", "fa3"))
         for case in families
         if case.group == "dense"
     ]

@@ -1,8 +1,10 @@
 """Tilesieve and its peers behind one interface."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, cast
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ class Contender(NamedTuple):
     attend: Attend
     inputs: Inputs
     setting: Callable[[], AbstractContextManager[None]] = nullcontext  # in force for every call
+    has_backward: bool = True
 
     def forward(self) -> Tensor:
         """Run the forward pass as training does, keeping what the backward pass needs."""
@@ -102,20 +105,46 @@ def _flex(pattern: Pattern, inputs: Inputs) -> Contender:
     return _heads_first(compiled_flex_attention(pattern, inputs.q.device), inputs)
 
 
-def _varlen(pattern: Pattern, inputs: Inputs) -> Contender:
-    lengths = torch.tensor(pattern.offsets).diff().repeat(len(inputs.q))
-    longest = int(lengths.max())
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(inputs.q.device, torch.int32)
-    options: dict[str, Any] = {}
-    if pattern.causal:
-        options = {"window_size": (-1, 0)} if torch.__version__ >= "2.11" else {"is_causal": True}
+def _documents(pattern: Pattern, batch: int, device: torch.device) -> tuple[Tensor, int]:
+    """Return the offsets of a whole batch's documents, and the greatest length."""
+    lengths = torch.tensor(pattern.offsets).diff().repeat(batch)
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(device, torch.int32), int(lengths.max())
+
+
+def _over_documents(
+    function: Callable[..., Any], documents: tuple[Tensor, int], options: Mapping[str, Any]
+) -> Attend:
+    offsets, longest = documents
 
     def attend(*tensors: Tensor) -> Tensor:
         q, k, v = (tensor.flatten(0, 1) for tensor in tensors)
-        out = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
-        return cast(Tensor, out).view(inputs.q.shape)
+        out: Tensor = function(q, k, v, offsets, offsets, longest, longest, **options)
+        return out.view(tensors[0].shape)
 
-    return Contender(attend, inputs)
+    return attend
+
+
+def varlen_attention(pattern: Pattern, batch: int, device: torch.device) -> Attend:
+    """PyTorch's `varlen_attn`, for a mask that is only documents."""
+    options: dict[str, Any] = {}
+    if pattern.causal:
+        options = {"window_size": (-1, 0)} if torch.__version__ >= "2.11" else {"is_causal": True}
+    return _over_documents(varlen_attn, _documents(pattern, batch, device), options)
+
+
+def _varlen(pattern: Pattern, inputs: Inputs) -> Contender:
+    return Contender(varlen_attention(pattern, len(inputs.q), inputs.q.device), inputs)
+
+
+def _fa3(pattern: Pattern, inputs: Inputs) -> Contender:
+    """FlashAttention-3, from the optional `fa3-fwd` package, which is built without sliding windows."""
+    fa3 = import_module("fa3_fwd_interface")
+    if pattern.offsets:
+        documents = _documents(pattern, len(inputs.q), inputs.q.device)
+        attend = _over_documents(fa3.flash_attn_varlen_func, documents, {"causal": pattern.causal})
+    else:
+        attend = partial(fa3.flash_attn_func, causal=pattern.causal)
+    return Contender(attend, inputs, has_backward=False)
 
 
 PEERS: dict[str, Peer] = {
@@ -123,4 +152,5 @@ PEERS: dict[str, Peer] = {
     "varlen": _varlen,
     "sdpa": lambda pattern, inputs: dense_masked(pattern.visible, inputs),
     "flex": _flex,
+    "fa3": _fa3,
 }

@@ -36,7 +36,8 @@ def _memory(contender: Contender) -> Memory:
 def warm_up(peer: Contender, expected: Tensor | None) -> Tensor:
     """Run both passes once, and make sure that the peer computes what we compute."""
     out = peer.forward()
-    peer.backward(out)
+    if peer.has_backward:
+        peer.backward(out)
     if expected is not None:
         difference = worst_row_error(out.detach().float(), expected.detach().float())
         if difference > 2 * TOLERANCES[out.dtype]:
@@ -68,10 +69,12 @@ def measure(case: Case, peers: Collection[str], known: Mapping[str, Peer] = PEER
         outs[other.name] = warm_up(contenders[other.name], None)
 
     forward = time_in_turn({name: each.forward for name, each in contenders.items()}, case.device)
-    backward = time_in_turn(
-        {name: partial(each.backward, outs[name]) for name, each in contenders.items()}, case.device
-    )
-    timings = {name: {"forward": forward[name], "backward": backward[name]} for name in contenders}
+    timings = {name: {"forward": timing} for name, timing in forward.items()}
+    backward = {
+        name: partial(each.backward, outs[name]) for name, each in contenders.items() if each.has_backward
+    }
+    for name, timing in time_in_turn(backward, case.device).items():
+        timings[name]["backward"] = timing
     yardstick = None
     if other:
         flops = other.flops(other.pattern())

@@ -8,6 +8,7 @@ from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
     MIB,
     failed_peers,
+    is_timed,
     label,
     losses,
     milliseconds,
@@ -39,6 +40,7 @@ The backward pass reuses that mask. The peers' masks are built beforehand and ar
 | `cudnn`       | `scaled_dot_product_attention`, held to its cuDNN back end                      |
 | `flex`        | `flex_attention`, compiled for static shapes in the default mode                |
 | `varlen`      | `torch.nn.attention.varlen.varlen_attn`, on the masks that are only documents   |
+| `fa3`         | FlashAttention-3 if `fa3-fwd` is installed; it has no backward pass or windows  |
 | `sdpa`        | `scaled_dot_product_attention` on the CPU, given the dense mask as a bias       |
 
 Each contender gets contiguous tensors in its own layout. With n tokens, the six documents take 31%,
@@ -99,8 +101,8 @@ _GROUPS = {
 }
 
 
-def _peers_timed(row: Row) -> list[str]:
-    return [name for name in row["timings"] if name != OURS]
+def _peers_timed(row: Row, phase: str = "forward") -> list[str]:
+    return [name for name in row["timings"] if name != OURS and is_timed(row, name, phase)]
 
 
 def _peers(rows: Sequence[Row]) -> list[str]:
@@ -113,7 +115,9 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
         members = [row for row in rows if row["group"] == group]
         for peer in _peers(members):
             timed = [row for row in members if peer in row["timings"]]
-            cells = [cell for phase in _PHASES for cell in speedup_cells(timed, peer, phase)]
+            cells = []
+            for phase in _PHASES:
+                cells += speedup_cells(timed, peer, phase) if is_timed(timed[0], peer, phase) else ["-", "-"]
             lines.append([title, label(peer), str(len(timed)), *cells])
     header = ["Cases", "Peer", "Count", "Forward", "Worst", "Backward", "Worst"]
     caption = "Speed-ups, as the geometric mean over the cases and as the worst case:"
@@ -153,7 +157,9 @@ def summary(rows: Sequence[Row]) -> list[str]:
 
 
 def _losses(rows: Sequence[Row]) -> list[str]:
-    return losses((row, peer, phase) for row in rows for peer in _peers_timed(row) for phase in _PHASES)
+    return losses(
+        (row, peer, phase) for row in rows for phase in _PHASES for peer in _peers_timed(row, phase)
+    )
 
 
 def _times(rows: Sequence[Row], phase: str) -> list[str]:
@@ -162,7 +168,7 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
         ours = [f"`{row['case']}`", time_text(row, OURS, phase)]
         beside = [
             [label(peer), time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
-            for peer in _peers_timed(row)
+            for peer in _peers_timed(row, phase)
         ]
         for cells in beside or [["", "", ""]]:
             lines.append([*ours, *cells])
@@ -202,10 +208,10 @@ def chart(rows: Sequence[Row]) -> Chart:
     """Draw the throughput of the rows that have peers."""
 
     def cluster(row: Row, phase: str) -> Cluster:
-        bars = {name: teraflops(row, name, phase) for name in row["timings"]}
-        return Cluster(bars, min(speedup(row, peer, phase) for peer in _peers_timed(row)))
+        bars = {name: teraflops(row, name, phase) for name in (OURS, *_peers_timed(row, phase))}
+        return Cluster(bars, min(speedup(row, peer, phase) for peer in _peers_timed(row, phase)))
 
-    rows = [row for row in rows if _peers_timed(row)]
+    rows = [row for row in rows if _peers_timed(row, "backward")]
     panels = {f"{phase.capitalize()}, TFLOP/s": [cluster(row, phase) for row in rows] for phase in _PHASES}
     cases = [row["case"] for row in rows]
     return Chart("TFLOP/s of Tilesieve and its peers in each case", cases, panels, tick=100)
@@ -219,6 +225,6 @@ def line(row: Row) -> str:
             f"{milliseconds(row, OURS, 'forward'):.3f} ({terabytes_a_second(row, 'forward'):.2f} TB/s)"
         )
     for phase in row["flops"]:
-        ratios = " ".join(f"{peer} {speedup(row, peer, phase):.2f}x" for peer in _peers_timed(row))
+        ratios = " ".join(f"{peer} {speedup(row, peer, phase):.2f}x" for peer in _peers_timed(row, phase))
         cells.append(f"{time_text(row, OURS, phase):>16} {ratios:24}")
     return " ".join([*cells, f"{max(row['errors'].values()):.1e}"])

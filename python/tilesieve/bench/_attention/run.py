@@ -25,7 +25,7 @@ def _row(case: Case | DecodeCase, peers: Collection[str]) -> Row:
 def run(patterns: Collection[str], peer_names: Collection[str] | None, output: Path | None) -> bool:
     """Returns whether every result of ours was right."""
     machine = describe()
-    peers = PEERS.keys() - {"flex"} if peer_names is None else select_peers(PEERS, peer_names)
+    peers = select_peers(PEERS, ["all"]) - {"flex"} if peer_names is None else select_peers(PEERS, peer_names)
     known: dict[str, Case | DecodeCase] = {**cases(), **decode_cases()}
     chosen, complete = select(known, patterns, peers, machine)
 

@@ -24,7 +24,7 @@ def compile_ahead(cases: Sequence[Case]) -> None:
         compile_kernels(KERNELS)
 
 
-def _layer(weights: Weights, quantized: bool) -> SparseExperts:
+def sparse_layer(weights: Weights, quantized: bool) -> SparseExperts:
     model = weights.model
     layer = SparseExperts(
         model.experts, model.hidden, model.inner, quantize_activations=quantized, device=model.device
@@ -50,7 +50,7 @@ def _products(trial: Trial, layers: Sequence[SparseExperts]) -> Replay[SparseExp
 
 def ours(trial: Trial, *, quantized: bool, warp_level: bool) -> Contender:
     """A graph keeps the kernels that were chosen when it was captured."""
-    layers = trial.layers(BITS_PER_WEIGHT, _layer, quantized)
+    layers = trial.layers(BITS_PER_WEIGHT, sparse_layer, quantized)
     with forcing_warp_level(warp_level):
         replays = {"layer": Replay(lambda layer: layer(*trial.tokens), layers)}
         if trial.tokens.x.is_cuda:
@@ -62,7 +62,7 @@ def memory(trial: Trial) -> Memory:
     """Return the memory of a call, in the mode that needs more."""
 
     def of(quantized: bool) -> Memory:
-        (layer,) = trial.weights.copies(1, _layer, quantized)
+        (layer,) = trial.weights.copies(1, sparse_layer, quantized)
         return peak_memory(lambda: [layer(*trial.tokens)], [*layer.buffers(), *trial.tokens])
 
     return max(of(True), of(False), key=lambda each: each["peak"])

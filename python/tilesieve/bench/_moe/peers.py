@@ -42,13 +42,13 @@ def _swiglu(rows: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-def _dense_weights(weights: Weights, dtype: torch.dtype) -> list[Tensor]:
+def dense_weights(weights: Weights, dtype: torch.dtype) -> list[Tensor]:
     return [each.dense.to(dtype)[each.orders].mT for each in (weights.gate_up, weights.down)]
 
 
 def dense(trial: Trial, dtype: torch.dtype) -> Contender:
     """`torch._grouped_mm`."""
-    layers = trial.layers(8 * dtype.itemsize, _dense_weights, dtype)
+    layers = trial.layers(8 * dtype.itemsize, dense_weights, dtype)
     x, ids, route_weights = trial.tokens
     router = _Router(Tokens(x.to(dtype), ids, route_weights.to(dtype)), trial.weights.model.experts)
 

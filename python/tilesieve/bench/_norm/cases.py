@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilesieve.bench._norm import liger
 from tilesieve.bench._norm.operators import OPERATORS, Operator
 
 _EXPERTS = 384
@@ -40,7 +41,10 @@ class Case:
 
     @property
     def peers(self) -> tuple[str, ...]:
-        return ("eager",) if self.group in ("call", "cpu") else ("eager", "compiled")
+        if self.group in ("call", "cpu"):
+            return ("eager",)
+        has_liger = self.kind in liger.FUNCTIONS and self.width <= liger.WIDEST and self.device == "cuda"
+        return ("eager", "compiled", "liger") if has_liger else ("eager", "compiled")
 
     def bytes(self) -> dict[str, int]:
         """Count what no kernel could avoid moving, by pass."""

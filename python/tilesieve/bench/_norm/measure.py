@@ -1,13 +1,13 @@
 """Check and time one case."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tilesieve.bench._measure import copy_bandwidth, failure_text
+from tilesieve.bench._measure import copy_bandwidth, recording_failure
+from tilesieve.bench._norm import liger
 from tilesieve.bench._norm.cases import Case, Inputs
 from tilesieve.bench._norm.check import TOLERANCES, Reference
 from tilesieve.bench._norm.compiled import compiled
@@ -17,7 +17,7 @@ from tilesieve.bench._norm.passes import Passes, named, on_capture_stream
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._timing import time_in_turn
 
-PEERS = ("eager", "compiled")
+PEERS = ("eager", "compiled", "liger")
 _SAMPLE_BYTES = 2**32  # read plus written by one replay and by one copy, so that starting weighs alike
 _MOST_CALLS = 128
 _PEER_SLACK = 3  # PyTorch rounds some partial sums to the input's type
@@ -47,15 +47,6 @@ class _Contender(NamedTuple):
     data: _Data
 
 
-@contextmanager
-def _recording_failure(row: Row, names: Collection[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # whatever befalls these contenders, the other figures are still wanted
-        row["failures"] |= dict.fromkeys(names, failure_text(error))
-        row["correct"] &= OURS not in names
-
-
 def _checked(row: Row, name: str, contender: _Contender) -> Passes:
     """A wrong result of ours fails the run, but is timed: its speed may help to find the fault."""
     sets, reference, case = contender.data
@@ -73,7 +64,7 @@ def _checked(row: Row, name: str, contender: _Contender) -> Passes:
 def _time_passes(row: Row, case: Case, contenders: Mapping[str, _Contender]) -> None:
     ready = {}
     for name, contender in contenders.items():
-        with _recording_failure(row, [name]):
+        with recording_failure(row, [name]):
             ready[name] = _checked(row, name, contender)
     if not ready:
         return
@@ -103,6 +94,8 @@ def _many_rows(row: Row, case: Case, peers: Collection[str]) -> None:
     contenders = {OURS: _Contender(lambda: operator.ours, data)}
     if "compiled" in peers:
         contenders["compiled"] = _Contender(partial(compiled, operator.pytorch), data)
+    if "liger" in peers:
+        contenders["liger"] = _Contender(lambda: liger.FUNCTIONS[case.kind], data)
     # An unfused formula keeps tens of gigabytes for one call, and is too slow for many samples.
     apart = case.device == "cuda" and operator.builtin is None
     if "eager" in peers and not apart:
@@ -110,7 +103,7 @@ def _many_rows(row: Row, case: Case, peers: Collection[str]) -> None:
     _time_passes(row, case, contenders)
     if "eager" in peers and apart:
         one_call = data._replace(sets=data.sets[-1:])
-        with _recording_failure(row, ["eager"]):
+        with recording_failure(row, ["eager"]):
             _time_passes(row, case, {"eager": _Contender(lambda: operator.pytorch, one_call)})
 
 
@@ -130,6 +123,6 @@ def measure(case: Case, peers: Collection[str]) -> Row:
     if case.device == "cuda":
         row["copy_bandwidth"] = copy_bandwidth(_SAMPLE_BYTES // 2)
     fill = _one_row if case.group == "call" else _many_rows
-    with _recording_failure(row, [OURS]), on_capture_stream(case.device):
+    with recording_failure(row, [OURS]), on_capture_stream(case.device):
         fill(row, case, [peer for peer in case.peers if peer in peers])
     return row

@@ -40,7 +40,8 @@ bytes written, in a copy of 2 GiB. A row of 131072 is split over a cluster, and 
 
 `eager` is `F.rms_norm`, after an addition in `add-rms`, and otherwise the plain formula in fp32. `compiled`
 is `torch.compile` of the same, in its default mode and for static shapes. Both are told each row's expert,
-whereas Tilesieve finds it from the offsets.
+whereas Tilesieve finds it from the offsets. `liger` runs where `liger-kernel` is installed, on the operators
+and widths that it has, with `in_place=False` so that its backward pass can be repeated.
 
 On a GPU a sample is one replay of a CUDA graph, divided by the calls in it. Each call has inputs and
 results of its own, and there are enough to move 4 GiB forward, so the L2 cache cannot help. Eager PolyNorm
@@ -58,7 +59,7 @@ tilesieve bench norm --peers all               # beside torch.compile too
 tilesieve bench norm --cases 'rms*' '*-1x4096'"""
 
 _PHASES = ("forward", "backward")
-_PEERS = ("compiled", "eager")
+_PEERS = ("compiled", "eager", "liger")
 _PERCENT_OF_COPY = {"forward": (88, 98), "backward": (78, 93)}  # the floor and the goal
 _OVER_COMPILED = (0.93, 1.01)  # the goal is to be ahead, as the ratio is printed
 _CALL_PHASES = {

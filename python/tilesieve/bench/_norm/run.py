@@ -1,6 +1,5 @@
 """`tilesieve bench norm`."""
 
-import gc
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,12 +9,15 @@ from tilesieve.bench._norm.ahead import compile_ahead
 from tilesieve.bench._norm.cases import cases
 from tilesieve.bench._norm.measure import PEERS, measure
 from tilesieve.bench._results import Results, Row
-from tilesieve.bench._run import record, select, select_peers
+from tilesieve.bench._run import collecting_between, record, select, select_peers
 
 
 def run(patterns: Collection[str], peer_names: Collection[str] | None, output: Path | None) -> bool:
     """Returns whether every result of ours was right."""
-    machine, peers = describe(), {"eager"} if peer_names is None else select_peers(PEERS, peer_names)
+    machine = describe()
+    peers = (
+        select_peers(PEERS, ["all"]) - {"compiled"} if peer_names is None else select_peers(PEERS, peer_names)
+    )
     chosen, complete = select(cases(), patterns, peers, machine)
 
     def rows() -> Iterator[Row]:
@@ -23,12 +25,6 @@ def run(patterns: Collection[str], peer_names: Collection[str] | None, output: P
         compile_ahead(chosen, peers)
         print(f"Compiling took {time.perf_counter() - start:.0f} s.")
         print("Case; forward / backward: TB/s, share of a copy and speed-ups; worst error", flush=True)
-        gc.freeze()  # so that collections need not walk through PyTorch's own objects
-        try:
-            for case in chosen:
-                yield measure(case, peers)
-                gc.collect()  # a traceback or the compiler may hold gigabytes in a cycle
-        finally:
-            gc.unfreeze()
+        yield from collecting_between(lambda case: measure(case, peers), chosen)
 
     return record(Results(family="norm", machine=machine, rows=[]), rows(), output, complete=complete)
