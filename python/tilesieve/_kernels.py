@@ -1,6 +1,7 @@
 """Lists the GPU kernels and compiles them without a GPU."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,19 @@ def compute_capability(architecture: str) -> int:
 def kernel_specs(architecture: str) -> list[KernelSpec]:
     """The kernels that operators may launch on this architecture, but for rare variants."""
     return [KernelSpec(*map(str, spec)) for spec in library().kernel_specs(compute_capability(architecture))]
+
+
+def rehearse(architecture: str, work: Callable[[], object]) -> list[KernelSpec]:
+    """The kernels that `work` would launch, were its CPU tensors on such a GPU.
+
+    The library checks and plans each call as it would there, but writes none of the results.
+    """
+
+    def discarding() -> None:
+        work()
+
+    specs = library().rehearse(compute_capability(architecture), discarding)
+    return [KernelSpec(*map(str, spec)) for spec in specs]
 
 
 def compile_kernel(spec: KernelSpec, architecture: str) -> Compilation:

@@ -9,11 +9,10 @@
 namespace tilesieve::attention::cpu {
 namespace {
 
-constexpr int kQueryTile = planned_query_tile(0);
-constexpr int kKeyTile = kIntervalKeyTile;
+constexpr int kQueryTile = kSequenceTile.queries;
+constexpr int kKeyTile = kSequenceTile.keys;
 
-// Small windows waste less in small boxes, and large ones were measured to gain nothing from larger boxes.
-using GridMask = NeighborhoodMask<64, 32>;
+using GridMask = NeighborhoodMask<kGridTile.queries, kGridTile.keys>;
 
 template <template <class, class> class Pass, class T, class Use>
 auto with_pass_in(const Problem& problem, Placement key_boxes, Use use) {

@@ -2,8 +2,14 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "attention/variants.h"
+#include "masks/interval_plane.h"
 
 namespace tilesieve::attention::cpu {
+
+inline constexpr TileShape kSequenceTile = {planned_query_tile(0), kIntervalKeyTile};
+// Small windows waste less in small boxes, and large ones were measured to gain nothing from larger boxes.
+inline constexpr TileShape kGridTile = {64, 32};
 
 std::size_t forward_workspace(const Problem& problem);
 void forward(const Problem& problem, const Results& results, Workspace workspace);

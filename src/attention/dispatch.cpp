@@ -14,10 +14,6 @@ namespace {
 
 bool is_cpu(DLDevice device) { return device.device_type == kDLCPU; }
 
-bool needs_widening(const Problem& problem) {
-  return problem.fp8 && (is_cpu(problem.device) || !hopper::serves(problem));
-}
-
 std::size_t forward_workspace(const Problem& problem) {
   return is_cpu(problem.device) ? cpu::forward_workspace(problem) : gpu::forward_workspace(problem);
 }
@@ -47,6 +43,10 @@ void clear_maxima(const Problem& problem, const BlockMaxima& maxima, Stream stre
 }
 
 }  // namespace
+
+bool needs_widening(const Problem& problem) {
+  return problem.fp8 && (is_cpu(problem.device) || !hopper::serves(problem));
+}
 
 std::size_t ForwardCall::workspace_bytes() const {
   if (!needs_widening(problem)) return forward_workspace(problem);

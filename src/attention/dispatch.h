@@ -5,6 +5,9 @@
 
 namespace tilesieve::attention {
 
+// Whether FP8 operands are first copied to bfloat16.
+bool needs_widening(const Problem& problem);
+
 struct ForwardCall {
   Problem problem;
 

@@ -90,11 +90,6 @@ class Call {
                             problem_.batch});
   }
 
- private:
-  StridedRows like_q(const Operand& operand) { return layout_.add(operand, problem_.head_size); }
-  StridedRows like_out(const Operand& operand) { return layout_.add(operand, problem_.value_size); }
-  KeyRows like_keys(const Operand& k, const Operand& v) { return {like_q(k), like_out(v)}; }
-
   Plan plan(Sweep sweep) const {
     Tokens tokens = {problem_.batch,      problem_.heads, problem_.query_length,
                      problem_.key_length, problem_.mask,  problem_.neighborhood};
@@ -113,6 +108,11 @@ class Call {
                       .piece_bytes = layout_.piece_bytes()},
                      tokens, device_);
   }
+
+ private:
+  StridedRows like_q(const Operand& operand) { return layout_.add(operand, problem_.head_size); }
+  StridedRows like_out(const Operand& operand) { return layout_.add(operand, problem_.value_size); }
+  KeyRows like_keys(const Operand& k, const Operand& v) { return {like_q(k), like_out(v)}; }
 
   void start_bias_gradient(float* gradient, Plan& plan, Stream stream) {
     constexpr std::int64_t kMostCollectedBytes = 32 << 10;
@@ -148,6 +148,8 @@ void* carve_terms(runtime::Carver& carver, const Problem& problem, const Gradien
 }
 
 }  // namespace
+
+Plan plan_for(const Problem& problem, Sweep sweep) { return Call(problem, {}).plan(sweep); }
 
 void forward(const Problem& problem, const Results& results, Stream stream) {
   Call(problem, results).forward(stream);

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "attention/warp_plan.h"
 
 namespace tilesieve::attention::warp {
+
+// For results and gradients that are aligned as well as the inputs.
+Plan plan_for(const Problem& problem, Sweep sweep);
 
 void forward(const Problem& problem, const Results& results, Stream stream);
 

@@ -2,6 +2,7 @@
 #include "tilesieve/attention.h"
 
 #include "ffi/attention.h"
+#include "ffi/explanation.h"
 
 namespace tilesieve::ffi {
 namespace {
@@ -77,6 +78,7 @@ TILESIEVE_EXPORT(attention_forward_workspace, WithInputs<attention_forward_works
 TILESIEVE_EXPORT(attention_forward, WithInputs<forward>::call)
 TILESIEVE_EXPORT(attention_backward_workspace, WithInputs<backward_workspace>::call)
 TILESIEVE_EXPORT(attention_backward, WithInputs<backward>::call)
+TILESIEVE_EXPORT(attention_explain, WithInputs<explain<AttentionInputs>>::call)
 TILESIEVE_EXPORT(stage_forward_workspace, Staged<attention_forward_workspace>::kCall)
 TILESIEVE_EXPORT(stage_forward, Staged<forward>::kCall)
 TILESIEVE_EXPORT(stage_backward_workspace, Staged<backward_workspace>::kCall)

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "runtime/check.h"
+#include "runtime/rehearsal.h"
 #include "runtime/tensor.h"
 #include "tilesieve/core.h"
 
@@ -19,10 +20,10 @@ namespace tilesieve::ffi {
 using tvm::ffi::Optional;
 using tvm::ffi::TensorView;
 
-// Valid for the duration of the call.
+// Valid for the duration of the call. In a rehearsal every tensor passes for the imagined GPU's.
 inline Tensor view(const TensorView& tensor) {
   return {.data = tensor.data_ptr(),
-          .device = tensor.device(),
+          .device = runtime::rehearsal() != nullptr ? DLDevice{kDLCUDA, 0} : tensor.device(),
           .ndim = tensor.ndim(),
           .dtype = tensor.dtype(),
           .shape = const_cast<std::int64_t*>(tensor.shape().data()),

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ffi/attention.h"
+#include "ffi/explanation.h"
 
 namespace tilesieve::ffi {
 namespace {
@@ -94,6 +95,7 @@ TILESIEVE_EXPORT(neighborhood_forward, WithInputs<forward>::call)
 TILESIEVE_EXPORT(neighborhood_backward_workspace,
                  WithInputs<WithGradients<neighborhood_backward_workspace>::call>::call)
 TILESIEVE_EXPORT(neighborhood_backward, WithInputs<WithGradients<backward>::call>::call)
+TILESIEVE_EXPORT(neighborhood_explain, WithInputs<explain<NeighborhoodInputs>>::call)
 TILESIEVE_EXPORT(neighborhood_window_keys, window_keys)
 TILESIEVE_EXPORT(neighborhood_scores, product<neighborhood_scores>)
 TILESIEVE_EXPORT(neighborhood_sum, product<neighborhood_sum>)

@@ -10,7 +10,7 @@ using MaybeTensor = const Optional<TensorView>&;
 
 Workspace workspace_beside(const Tensor& x, MaybeTensor buffer) {
   if (!buffer.has_value()) return {};
-  runtime::require(buffer.value().device() == x.device, "workspace is on ", buffer.value().device(),
+  runtime::require(view(buffer.value()).device == x.device, "workspace is on ", buffer.value().device(),
                    ", but must be on x's device, ", x.device);
   return workspace_of(buffer.value());
 }

@@ -17,6 +17,7 @@
 #include "parallel/variants.h"
 #include "runtime/compiler.h"
 #include "runtime/parallel.h"
+#include "runtime/rehearsal.h"
 #include "runtime/settings.h"
 #include "runtime/toolchain_search.h"
 
@@ -36,13 +37,25 @@ std::vector<std::vector<runtime::KernelSpec>> families(int compute_capability) {
 }
 
 // Each as (name, source, entry).
-Array<Array<String>> kernel_specs(int compute_capability) {
+Array<Array<String>> listed(const std::vector<std::vector<runtime::KernelSpec>>& lists) {
   Array<Array<String>> specs;
-  for (const auto& family : families(compute_capability)) {
+  for (const auto& family : lists) {
     for (const auto& [name, source, entry] : family) specs.push_back({name, source, entry});
   }
   return specs;
 }
+
+Array<Array<String>> kernel_specs(int compute_capability) { return listed(families(compute_capability)); }
+
+// Returns the kernels that `work` would launch.
+Array<Array<String>> rehearse(int compute_capability, const tvm::ffi::Function& work) {
+  // NOLINTNEXTLINE(misc-const-correctness): `work` adds to it
+  runtime::Rehearsal rehearsal(compute_capability);
+  work();
+  return listed({rehearsal.kernels()});
+}
+
+std::string cache_folder() { return runtime::cache_folder(); }
 
 // Returns (cubin, log, file, from the cache, cache error or None).
 Array<Any> compile_kernel(const std::string& name, const std::string& source, const std::string& entry,
@@ -78,10 +91,12 @@ void set_native_fp4_use(const std::string& name) {
 
 }  // namespace
 
+TILESIEVE_EXPORT(cache_folder, cache_folder)
 TILESIEVE_EXPORT(compile_kernel, compile_kernel)
 TILESIEVE_EXPORT(debug_enabled, runtime::debug_enabled)
 TILESIEVE_EXPORT(kernel_specs, kernel_specs)
 TILESIEVE_EXPORT(native_fp4_use, native_fp4_use)
+TILESIEVE_EXPORT(rehearse, rehearse)
 TILESIEVE_EXPORT(set_debug_enabled, runtime::set_debug_enabled)
 TILESIEVE_EXPORT(set_native_fp4_use, set_native_fp4_use)
 TILESIEVE_EXPORT(set_toolchain_locator, set_toolchain_locator)

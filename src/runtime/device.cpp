@@ -6,6 +6,7 @@
 #include "runtime/check.h"
 #include "runtime/driver.h"
 #include "runtime/memo.h"
+#include "runtime/rehearsal.h"
 
 namespace tilesieve::runtime {
 namespace {
@@ -43,11 +44,13 @@ Device describe(int ordinal) {
 }  // namespace
 
 const Device& device(int ordinal) {
+  if (const Rehearsal* imagining = rehearsal()) return imagining->device();
   static Memo<int, Device> devices;
   return devices.get(ordinal, [&] { return describe(ordinal); });
 }
 
 ContextGuard::ContextGuard(const Device& device) : bound_(device.context) {
+  if (device.is_imagined()) return;
   check_driver(driver().cuCtxGetCurrent(&previous_), "query the current context");
   if (previous_ != bound_) check_driver(driver().cuCtxSetCurrent(bound_), "bind the GPU's context");
 }
@@ -57,14 +60,14 @@ ContextGuard::~ContextGuard() {
 }
 
 void zero_async(void* pointer, std::size_t bytes, Stream stream) {
-  if (bytes == 0) return;
+  if (bytes == 0 || rehearsal() != nullptr) return;
   check_driver(driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(pointer), 0, bytes,
                                         static_cast<CUstream>(stream)),
                "zero device memory");
 }
 
 void fill_async(float* pointer, std::size_t count, float value, Stream stream) {
-  if (count == 0) return;
+  if (count == 0 || rehearsal() != nullptr) return;
   check_driver(
       driver().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(pointer), std::bit_cast<unsigned>(value), count,
                                 static_cast<CUstream>(stream)),

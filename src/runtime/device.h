@@ -20,6 +20,8 @@ struct Device {
   int max_shared_bytes;  // for one block
   std::string name;
   CUctx_st* context;  // the primary one, which frameworks use too
+
+  bool is_imagined() const { return ordinal < 0; }  // by a Rehearsal
 };
 
 // What Device::max_shared_bytes would be, for listing kernels with no GPU at hand.

@@ -7,6 +7,7 @@
 #include "runtime/check.h"
 #include "runtime/compiler.h"
 #include "runtime/driver.h"
+#include "runtime/rehearsal.h"
 
 namespace tilesieve::runtime {
 namespace {
@@ -84,7 +85,14 @@ Kernel::Kernel(const KernelSpec& spec, const Device& device) : name_(spec.name),
                action);
 }
 
+const Kernel& Kernel::rehearsed(KernelSpec spec) {
+  static const Kernel inert;
+  rehearsal()->note(std::move(spec));
+  return inert;
+}
+
 int Kernel::resident_clusters(Launch launch) const {
+  if (function_ == nullptr) return 1;
   static Memo<std::tuple<CUfunction, unsigned, unsigned, unsigned>, int> answers;
   return answers.get({function_, launch.threads, launch.shared_bytes, launch.cluster}, [&] {
     launch.grid = {launch.cluster};
@@ -100,7 +108,7 @@ int Kernel::resident_clusters(Launch launch) const {
 
 void Kernel::launch_bytes(const Launch& launch, Stream stream, const void* params) const {
   const auto [x, y, z] = launch.grid;
-  if (x == 0 || y == 0 || z == 0) return;
+  if (function_ == nullptr || x == 0 || y == 0 || z == 0) return;
 
   const LaunchConfig config(launch, *device_, stream);
   std::array arguments{const_cast<void*>(params)};

@@ -17,6 +17,8 @@ struct KernelSpec {
   std::string name;    // a readable label, fit for a file name: "attention_forward.bf16.d128.causal"
   std::string source;  // a few lines that include a kernel's header and define its configuration
   std::string entry;   // the kernel as a C++ expression: "tilesieve::sm90_forward<Config>"
+
+  bool operator==(const KernelSpec&) const = default;
 };
 
 struct Grid {
@@ -38,6 +40,9 @@ class Kernel {
  public:
   Kernel(const KernelSpec& spec, const Device& device);
 
+  // For a Rehearsal: notes the spec, and returns a kernel whose launches do nothing.
+  static const Kernel& rehearsed(KernelSpec spec);
+
   template <class Params>
   void launch(const Launch& launch, Stream stream, const Params& params) const {
     static_assert(std::is_trivially_copyable_v<Params>, "kernel parameters are copied as bytes");
@@ -48,16 +53,19 @@ class Kernel {
   int resident_clusters(Launch launch) const;
 
  private:
+  Kernel() = default;
+
   void launch_bytes(const Launch& launch, Stream stream, const void* params) const;
 
   std::string name_;
-  const Device* device_;
+  const Device* device_ = nullptr;
   CUfunc_st* function_ = nullptr;
 };
 
 // A Variant is a small struct with `<=>` and `KernelSpec spec() const`. Only the first call builds the spec.
 template <class Variant>
 const Kernel& kernel_for(const Variant& variant, const Device& device) {
+  if (device.is_imagined()) return Kernel::rehearsed(variant.spec());
   static Memo<std::tuple<int, bool, Variant>, Kernel> kernels;
   return kernels.get({device.ordinal, debug_enabled(), variant},
                      [&] { return Kernel(variant.spec(), device); });

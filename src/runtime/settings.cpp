@@ -7,6 +7,7 @@
 
 #include "runtime/check.h"
 #include "runtime/parallel.h"
+#include "runtime/rehearsal.h"
 #include "runtime/toolchain_search.h"
 #include "tilesieve/settings.h"
 
@@ -85,7 +86,8 @@ bool line_info_enabled() { return switch_is_on("TILESIEVE_LINE_INFO"); }
 
 bool compile_log_enabled() { return switch_is_on("TILESIEVE_COMPILE_LOG"); }
 
-bool debug_enabled() { return debug_switch().load(std::memory_order_relaxed); }
+// A rehearsal has no values to check.
+bool debug_enabled() { return debug_switch().load(std::memory_order_relaxed) && rehearsal() == nullptr; }
 
 void set_debug_enabled(bool enabled) { debug_switch() = enabled; }
 

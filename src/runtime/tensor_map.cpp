@@ -6,6 +6,7 @@
 
 #include "runtime/check.h"
 #include "runtime/driver.h"
+#include "runtime/rehearsal.h"
 
 namespace tilesieve::runtime {
 namespace {
@@ -28,6 +29,7 @@ std::string describe(ElementType element, const void* base, std::initializer_lis
 
 TensorMap make_tensor_map(ElementType element, const void* base, std::initializer_list<TensorMapAxis> axes) {
   require(axes.size() <= kMaxAxes, "a tensor map has ", axes.size(), " axes, but at most 5 are allowed");
+  if (rehearsal() != nullptr) return {};
   std::array<cuuint64_t, kMaxAxes> extents{};
   std::array<cuuint64_t, kMaxAxes> strides{};
   std::array<cuuint32_t, kMaxAxes> box{};

@@ -28,14 +28,12 @@ def describe(gpu: int | None) -> dict[str, str]:
         "Driver": _driver_version(),
         "OS": platform.platform(),
         "CPU": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
-        "GPU": _gpu(gpu),
+        "GPU": "none, so only the CPU is tested" if gpu is None else describe_gpu(gpu),
         "Settings": settings or "none",
     }
 
 
-def _gpu(ordinal: int | None) -> str:
-    if ordinal is None:
-        return "none, so only the CPU is tested"
+def describe_gpu(ordinal: int) -> str:
     gpu = torch.cuda.get_device_properties(ordinal)
     sizes = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
     return f"cuda:{ordinal}, {gpu.name}, sm_{gpu.major}{gpu.minor}, {sizes}"

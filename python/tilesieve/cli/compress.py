@@ -5,10 +5,9 @@ import math
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import torch
+from tilesieve.cli._flags import usable_device
 
 
 def add_parser(subparsers: Any) -> None:
@@ -51,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.model_dir.expanduser(),
             arguments.out_dir.expanduser(),
             quantize_activations=arguments.quantize_activations,
-            device=_usable_device(arguments.device),
+            device=usable_device(arguments.device),
             shard_bytes=int(arguments.shard_size * 1e9),
         )
     except (OSError, RuntimeError, ValueError) as error:
@@ -60,12 +59,3 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
-
-
-def _usable_device(name: str) -> "torch.device":
-    import torch
-
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, RuntimeError) as error:  # the first, from a PyTorch built without it
-        raise ValueError(f"--device {name} cannot be used: {error}") from None

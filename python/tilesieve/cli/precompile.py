@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilesieve._kernels import Compilation, KernelSpec, compile_kernel, kernel_specs
+from tilesieve.cli._flags import FLOAT_DTYPES
 
 
 def add_parser(subparsers: Any) -> None:
@@ -20,6 +21,15 @@ def add_parser(subparsers: Any) -> None:
         description="Compile GPU kernels into the cache, so that no first call waits for one. Needs no GPU.",
     )
     parser.add_argument("--arch", required=True, help="the GPU's architecture, such as sm_90a for an H100")
+    parser.add_argument(
+        "--model",
+        type=Path,
+        metavar="CONFIG",
+        help="a transformers config.json or its folder, for just the kernels of that model",
+    )
+    parser.add_argument(
+        "--dtype", choices=FLOAT_DTYPES, help="the model's, if it is not that of its config.json"
+    )
     parser.add_argument(
         "--only",
         nargs="+",
@@ -43,7 +53,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        specs = _select(arguments.arch, arguments.only)
+        specs = _select(_candidates(arguments), arguments.arch, arguments.only)
         if arguments.list:
             print(*(spec.name for spec in specs), sep="\n")
             return 0
@@ -59,8 +69,20 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _select(architecture: str, patterns: list[str] | None) -> list[KernelSpec]:
-    specs = kernel_specs(architecture)
+def _candidates(arguments: argparse.Namespace) -> list[KernelSpec]:
+    if arguments.model is None:
+        if arguments.dtype:
+            raise ValueError("--dtype needs --model; without one, try --only")
+        return kernel_specs(arguments.arch)
+    from tilesieve._precompile.calls import model_kernels
+    from tilesieve._precompile.model import read_model
+
+    model = read_model(arguments.model.expanduser(), arguments.dtype)
+    print(f"The model has {model}", file=sys.stderr)
+    return model_kernels(model, arguments.arch)
+
+
+def _select(specs: list[KernelSpec], architecture: str, patterns: list[str] | None) -> list[KernelSpec]:
     if not specs:
         raise ValueError(f"there are no kernels for {architecture}")
     chosen: dict[KernelSpec, None] = {}

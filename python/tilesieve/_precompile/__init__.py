@@ -1,0 +1,1 @@
+"""`tilesieve precompile --model`: the kernels that one model needs."""

@@ -1,0 +1,1 @@
+"""One attention problem, as `tilesieve profile` and `tilesieve explain` read it from their flags."""

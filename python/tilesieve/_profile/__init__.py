@@ -1,0 +1,1 @@
+"""`tilesieve profile`: one problem, timed on each back end."""
