@@ -1,10 +1,12 @@
 // The pass before the backward kernels. A block to each query tile writes its RowTerms, and zeroes its sums
-// of dQ if it has any.
+// of dQ if it has any. Only the device knows an interval mask, so this is also where kernels are chosen by
+// it.
 #pragma once
 
 #include "attention/pass_params.h"
 #include "common/numbers.cuh"
 #include "common/warp.cuh"
+#include "masks/intervals.h"
 #include "masks/neighborhood.h"
 
 namespace tilesieve {
@@ -19,12 +21,26 @@ TS_DEVICE BoxTiling<kGridAxes, kQueryTile> query_tiling(const NeighborhoodParams
   return {mask.grid, mask.queries, 0};
 }
 
+// Whether query tiles meet so few key tiles that zeroing, adding up and rounding their sums of dQ would take
+// longer than working the scores out twice. Every warp looks at the same sample.
+TS_DEVICE bool prefers_no_sums(const DeltaParams<MaskParams>& params) {
+  constexpr int kFewestSummedVisits = 4 * kWarpSize;
+  if (params.short_mask_counters == 0) return false;
+  const IntervalMask<planned_query_tile(0), kIntervalKeyTile> mask(params.mask, lane_index() % params.batch,
+                                                                   lane_index() % params.scratch.heads);
+  const int tile = (2 * lane_index() + 1) * mask.queries().count() / (2 * kWarpSize);
+  return __reduce_add_sync(kAllLanes, mask.key_tiles(tile).size()) < kFewestSummedVisits;
+}
+
+TS_DEVICE bool prefers_no_sums(const DeltaParams<NeighborhoodParams>&) { return false; }
+
 template <class Element, int kQueryTile, class Masks = MaskParams>
 __global__ void __launch_bounds__(kPassThreads, 4)
     attention_delta(const __grid_constant__ DeltaParams<Masks> params) {
   constexpr int kRounds = 4;
   constexpr int kRowsAtOnce = kQueryTile / kRounds;
   constexpr int kRowLanes = kPassThreads / kRowsAtOnce;
+  constexpr int kBeyondAllTickets = kMaxTokens / 2 * 3;
 
   // Heads vary fastest, as they do in a contiguous tensor.
   const QueryScratch& scratch = params.scratch;
@@ -42,6 +58,8 @@ __global__ void __launch_bounds__(kPassThreads, 4)
   const int token = lane < kRounds ? queries.token(tile, slot) : -1;
   const float lse = token < 0 ? -kInfinity : params.lse.at(batch, head, token);
   float delta = token < 0 || params.d_lse.data == nullptr ? 0 : -params.d_lse.at(batch, head, token);
+
+  const bool no_sums = prefers_no_sums(params);
 
   float products[kRounds] = {};
 #pragma unroll 1
@@ -63,10 +81,11 @@ __global__ void __launch_bounds__(kPassThreads, 4)
   }
 
   float4* sums = static_cast<float4*>(scratch.dq_sums) + int64_t{index} * params.sum_quads;
-  for (int i = threadIdx.x; i < params.sum_quads; i += kPassThreads) sums[i] = make_float4(0, 0, 0, 0);
+  for (int i = threadIdx.x; !no_sums && i < params.sum_quads; i += kPassThreads)
+    sums[i] = make_float4(0, 0, 0, 0);
   for (int64_t i = int64_t{block} * kPassThreads + threadIdx.x; i < params.counter_count;
        i += int64_t{gridDim.x} * kPassThreads) {
-    params.counters[i] = 0;
+    params.counters[i] = (i < params.short_mask_counters) == no_sums ? 0 : kBeyondAllTickets;
   }
 
 #pragma unroll

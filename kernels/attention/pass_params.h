@@ -96,6 +96,10 @@ struct DeltaParams {
   int64_t counter_count;
   int value_chunks;  // groups of eight elements in a row of `out`
   int sum_quads;     // groups of four floats in a tile's sums of dQ; 0 if there are none
+  // If positive, two sets of main kernels follow. So many counters belong to those for a short mask, and the
+  // rest to the one that sums dQ. The set that does not suit the mask finds no tickets left.
+  int short_mask_counters;
+  int batch;
 };
 
 struct DsinkParams {

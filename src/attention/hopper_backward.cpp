@@ -8,7 +8,7 @@ namespace {
 
 using Pass = PassVariant::Pass;
 
-// All are zeroed by the delta pass. Those that blocks contend for have a cache line each.
+// All are set by the delta pass. Those that blocks contend for have a cache line each.
 class Counters {
  public:
   Counters(runtime::Carver& carver, int key_tiles)
@@ -16,14 +16,15 @@ class Counters {
 
   int* all() const { return first_; }
   std::int64_t count() const { return count_; }
+  static int count_before(std::size_t kernel) { return static_cast<int>(kernel * kLine); }
 
   int* next_ticket(std::ptrdiff_t kernel) const { return first_ + kernel * kLine; }
-  int* next_to_close() const { return next_ticket(1); }  // there is no second kernel then
+  int* next_to_close() const { return next_ticket(kLines - 1); }
   int* warps_done() const { return next_ticket(kLines); }
 
  private:
   static constexpr std::int64_t kLine = 32;
-  static constexpr std::int64_t kLines = 3;
+  static constexpr std::int64_t kLines = 4;
 
   std::int64_t count_;
   int* first_;
@@ -34,7 +35,7 @@ class BackwardCall : public Call {
   BackwardCall(const Problem& problem, const Results& results, const Gradients& gradients, void* workspace,
                Stream stream)
       : Call(problem, workspace, stream),
-        jobs_(backward_jobs(head_shape(problem), score_form(problem), gradients.deterministic)),
+        jobs_(backward_jobs(problem, gradients.deterministic, capacity())),
         key_plan_(plan_for(jobs_.back())),
         parts_per_head_(key_plan_.schedule.streams.per_batch / problem.kv_heads),
         out_(place_like_q(results.out, problem.value_size)),
@@ -85,7 +86,7 @@ class BackwardCall : public Call {
     const std::int64_t tiles = query_tiles();
     return {carver.take<RowTerms<1>>(tiles * query_tile()), carver.take<float>(tiles * sums_per_tile()),
             problem.heads, key_plan_.query_tiles,
-            sums_dq() ? nullptr : carver.take<RowTerms<1>>(query_rows())};
+            jobs_.front() == Job::kDq ? carver.take<RowTerms<1>>(query_rows()) : nullptr};
   }
 
   void differentiate() const {
@@ -97,7 +98,8 @@ class BackwardCall : public Call {
       launch({Pass::kDelta, problem.element, query_tile(), kIsOnGrid<Masks>},
              {static_cast<unsigned>(query_tiles())},
              DeltaParams<Masks>{out_.rows, d_out_.rows, lse_, d_lse_, scratch_, maps.mask, counters_.all(),
-                                counters_.count(), out_.columns / 8, sums_per_tile() / 4});
+                                counters_.count(), out_.columns / 8, sums_per_tile() / 4,
+                                Counters::count_before(sums_dq() ? jobs_.size() - 1 : 0), problem.batch});
     });
     if (problem.key_length == 0) {
       zero(d_q_);

@@ -26,7 +26,8 @@ class Call {
   std::size_t workspace_bytes() const { return carver.bytes(); }
 
  protected:
-  Plan plan_for(Job job) const { return make_plan(problem, job, {device.sm_count, device.l2_bytes}); }
+  Capacity capacity() const { return {device.sm_count, device.l2_bytes}; }
+  Plan plan_for(Job job) const { return make_plan(problem, job, capacity()); }
 
   Placed place_like_q(const Operand& operand, int size, int element_bytes = 2);
   PlacedKeys place_like_k(const Operand& operand, const Operand& extra, int size, int element_bytes = 2);

@@ -1,6 +1,7 @@
 #include "attention/hopper_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "attention/box_plan.h"
@@ -81,6 +82,22 @@ MainVariant variant_for(const Problem& problem, Job job) {
   variant.paired = variant.can_pair() && problem.query_length >= kFewestPairedTokens;
   variant.tall = variant.can_be_tall() && problem.mask.blocks.data == nullptr;  // it would straddle blocks
   return variant;
+}
+
+// Under a short mask the sums of dQ are most of the one kernel's traffic, unless they stay in L2. Calls that
+// large also do not feel the idle launches. Both sets of kernels must lay their scratch out alike.
+std::span<const Job> backward_jobs(const Problem& problem, bool deterministic, Capacity capacity) {
+  static constexpr std::array kEither = {Job::kDq, Job::kDkv, Job::kBackward};
+  const auto jobs = attention::backward_jobs(head_shape(problem), score_form(problem), deterministic);
+  const auto query_tile = [&](Job job) { return variant_for(problem, job).tile().queries; };
+  const std::int64_t sum_bytes =
+      std::int64_t{4} * problem.batch * problem.heads * problem.query_length * problem.head_size;
+  const bool may_be_short = problem.mask_kind == MaskKind::kIntervals &&
+                            score_form(problem) == ScoreForm::kScaled &&
+                            sum_bytes > std::int64_t{2} * capacity.l2_bytes;
+  const bool has_choice =
+      jobs.back() == Job::kBackward && query_tile(Job::kDkv) == query_tile(Job::kBackward);
+  return may_be_short && has_choice ? kEither : jobs;
 }
 
 Plan make_plan(const Problem& problem, Job job, Capacity capacity) {

@@ -25,6 +25,10 @@ HeadShape head_shape(const Problem& problem);
 // But for what the plan's boxes decide.
 MainVariant variant_for(const Problem& problem, Job job);
 
+// The kernels of a backward pass, in order. Where kBackward follows others, the device runs either those or
+// it.
+std::span<const Job> backward_jobs(const Problem& problem, bool deterministic, Capacity capacity);
+
 Plan make_plan(const Problem& problem, Job job, Capacity capacity);
 
 }  // namespace tilesieve::attention::hopper

@@ -144,7 +144,10 @@ def poisoned_allocations():
         buffers.append(torch.full((count + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=like.device))
         return buffers[-1][GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
 
-    with mock.patch.object(torch.Tensor, "new_empty", new_empty):
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", new_empty),
+        mock.patch("tilesieve.torch._unfilled._would_be_filled", return_value=False),
+    ):
         yield
     assert len(buffers) >= 3, "the operator no longer allocates with new_empty, so nothing was poisoned"
     guards = torch.stack([side for each in buffers for side in (each[:GUARD_BYTES], each[-GUARD_BYTES:])])

@@ -1,8 +1,9 @@
 """Outputs and gradients against float64, at the lengths where a GPU schedules its work differently."""
 
 import pytest
+import torch
 
-from attention.harness import Data
+from attention.harness import Data, attention_with, deterministic_algorithms
 from tilesieve import masks
 
 pytestmark = pytest.mark.gpu
@@ -47,3 +48,23 @@ def test_many_more_queries_than_keys(queries, keys, kind, size):
     if kind == "key_padding":
         mask = masks.key_padding(lengths=[keys, keys // 3], query_length=queries, device="cuda")
     data.check(mask, causal=kind == "causal")
+
+
+class TestChoiceOnTheDevice:
+    """Once the sums of dQ outgrow L2, the device picks the backward kernels that suit an interval mask."""
+
+    @staticmethod
+    def data(kv_heads, size=128):
+        return Data("cuda", 1100, batch=8, heads=32, kv_heads=kv_heads, size=size).with_sink().with_d_lse()
+
+    @pytest.mark.parametrize(("kv_heads", "size"), [(32, 128), (1, 128), (8, 96)])
+    def test_short_documents_get_the_kernels_with_one_owner(self, kv_heads, size):
+        data, mask = self.data(kv_heads, size), masks.documents([300, 7, 250, 143, 400], device="cuda")
+        results = data.check(mask)
+        with deterministic_algorithms():
+            repeated = data.differentiate(attention_with(mask))
+        assert all(map(torch.equal, results.values(), repeated.values()))
+
+    @pytest.mark.parametrize("kv_heads", [32, 1])
+    def test_a_long_mask(self, kv_heads):
+        self.data(kv_heads).check(masks.documents([1000, 100], causal=False, device="cuda"))

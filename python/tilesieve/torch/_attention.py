@@ -19,6 +19,7 @@ from tilesieve.torch._operands import (
 )
 from tilesieve.torch._operator import Pass
 from tilesieve.torch._passes import register, run_backward
+from tilesieve.torch._unfilled import unfilled
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -149,7 +150,7 @@ def attention(
 def _empty_results(q: Tensor, v: Tensor, maxima_block: int | None) -> _Results:
     batch, queries, heads, _ = q.shape
     _, keys, _, value_size = v.shape
-    out = q.new_empty(batch, queries, heads, value_size, dtype=output_dtype(q))
+    out = unfilled(q, batch, queries, heads, value_size, dtype=output_dtype(q))
     lse = q.new_empty(batch, heads, queries, dtype=wide_dtype(q))
     if not maxima_block:
         return out, lse, None
@@ -159,7 +160,7 @@ def _empty_results(q: Tensor, v: Tensor, maxima_block: int | None) -> _Results:
 def _empty_gradients(lse: Tensor, sink_gradient: bool, q: Tensor, k: Tensor, v: Tensor) -> _Gradients:
     d_sink = lse.new_empty(q.shape[2]) if sink_gradient else None
     # Unpacked sizes are parsed in half the time.
-    return q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape), d_sink
+    return unfilled(q, *q.shape), unfilled(k, *k.shape), unfilled(v, *v.shape), d_sink
 
 
 def _forward(*inputs: Any) -> _Results:

@@ -10,6 +10,7 @@ from tilesieve.torch._library import library_for
 from tilesieve.torch._operands import DESCALE_SCHEMA, output_dtype, wide_dtype
 from tilesieve.torch._operator import Pass
 from tilesieve.torch._passes import register, run_backward
+from tilesieve.torch._unfilled import unfilled
 
 _Gradients = tuple[Any, ...]  # of q, k and v; then of the bias, extra_k and extra_v, or None
 
@@ -25,7 +26,7 @@ def native_inputs(*inputs: Any) -> tuple[Any, ...]:
 
 def _empty_results(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, *grid, heads, _size = q.shape
-    out = q.new_empty(batch, *grid, heads, v.shape[-1], dtype=output_dtype(q))
+    out = unfilled(q, batch, *grid, heads, v.shape[-1], dtype=output_dtype(q))
     return out, q.new_empty(batch, heads, *grid, dtype=wide_dtype(q))
 
 
@@ -34,7 +35,7 @@ def _empty_gradients(
 ) -> _Gradients:
     q, k, v, bias, extra_k, extra_v = inputs[:6]
     wanted = q, k, v, bias if bias_gradient else None, extra_k, extra_v
-    return tuple(None if x is None else x.new_empty(x.shape) for x in wanted)
+    return tuple(None if x is None else unfilled(x, *x.shape) for x in wanted)
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
