@@ -19,7 +19,14 @@ def row(case, group, ours, peers=(), **fields):
     return {
         "case": case,
         "group": group,
-        "shape": {"device": "cuda", "dtype": "bfloat16", "tokens": 2**20},
+        "shape": {
+            "device": "cuda",
+            "dtype": "bfloat16",
+            "tokens": 2**20,
+            "batch": 1,
+            "heads": 1,
+            "head_size": 128,
+        },
         "flops": {"forward": 10**12, "backward": 10**12},
         "timings": {
             name: {"forward": {"median": forward}, "backward": {"median": backward}}
@@ -84,8 +91,8 @@ def test_the_summary_has_geometric_means_and_worst_cases(page):
 
 
 def test_every_time_is_listed_with_its_throughput(page):
-    assert "| `document-8k` | 2.000 (500) | FlexAttention | 16.000 (62.5) | 8.00x |" in page
-    assert "| `gqa-30001` | 2.500 (400) | | | |" in page
+    assert "| `document-8k` | 2.000 (500) | - | FlexAttention | 16.000 (62.5) | 8.00x |" in page
+    assert "| `gqa-30001` | 2.500 (400) | - | | | |" in page
 
 
 def test_losses_and_failed_peers_have_sections_of_their_own(page):

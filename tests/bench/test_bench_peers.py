@@ -18,6 +18,7 @@ from tilesieve.bench._attention.decode_cases import decode_cases
 from tilesieve.bench._attention.flex import block_mask
 from tilesieve.bench._attention.measure import measure
 from tilesieve.bench._attention.patterns import make_pattern
+from tilesieve.bench._parallel import run as parallel
 
 
 def small(mask, peer):
@@ -72,7 +73,7 @@ def test_a_worker_that_fails_does_not_stop_the_run(capsys):
 def test_the_kernels_that_are_compiled_ahead_exist():
     names = [spec.name for spec in kernel_specs("sm_90a")]
     patterns = {pattern for case in (cases() | decode_cases()).values() for pattern in kernel_patterns(case)}
-    assert [pattern for pattern in patterns if not matching(names, pattern)] == []
+    assert [pattern for pattern in (*patterns, *parallel.KERNELS) if not matching(names, pattern)] == []
 
 
 @pytest.mark.gpu

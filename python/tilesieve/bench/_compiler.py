@@ -62,5 +62,5 @@ def stopping_once_compiled() -> AbstractContextManager[None]:
 
 def start_compiler(device: str) -> None:
     """The compiler takes seconds to start, even if all that it is asked for is in its cache."""
-    x = torch.ones(8, 8, device=device, requires_grad=True)
+    x = torch.ones(8, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
     compile_both_passes(lambda x: (x @ x).sin())(x).sum().backward()

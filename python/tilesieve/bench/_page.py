@@ -3,8 +3,10 @@
 import textwrap
 from pathlib import Path
 
+from tilesieve.bench import _limits
 from tilesieve.bench._attention import report as attention
 from tilesieve.bench._chart import draw
+from tilesieve.bench._goals import Standing, ranking
 from tilesieve.bench._models import report as models
 from tilesieve.bench._moe import report as moe
 from tilesieve.bench._neighborhood import report as neighborhood
@@ -26,8 +28,9 @@ _INTRODUCTION = """\
 <!-- Written by `tilesieve bench report` from benchmarks/results/. Do not edit. -->
 # Performance
 
-A speed-up is the peer's time over Tilesieve's, so anything below 1.00x is a loss. The
-[method](#method) and the [commands](#running-the-benchmark) follow the results."""
+A speed-up is the peer's time over Tilesieve's, so anything below 1.00x is a loss. A floor is
+the least that a case should reach. Each GPU row gives its share of [the hardware limit](#the-hardware-limit).
+The [method](#method) and the [commands](#running-the-benchmark) follow the results."""
 
 _METHOD = """\
 ## Method
@@ -37,8 +40,9 @@ _METHOD = """\
 - The contenders of a case take turns in one process, so a clock that sags under load slows all.
 - On a GPU, CUDA events time each sample, and the host runs ahead of the GPU, so its own time is not
   counted. On the CPU, a wall clock times each call.
-- Tilesieve's results are checked against float64 before they are timed, and a wrong one fails the
-  run. A peer that raises an error, or whose output is wrong, is recorded as failed."""
+- Tilesieve's results are checked before they are timed, the operators' against float64, and a wrong
+  one fails the run. A peer that raises an error, or whose output is wrong, is recorded as failed.
+- `pip install fa3-fwd liger-kernel` adds those two peers. A run without them is complete all the same."""
 
 _COMMANDS = """\
 ## Running the benchmark
@@ -95,14 +99,19 @@ def render(results_folder: Path) -> dict[str, str]:
     paragraphs = [_INTRODUCTION]
     files: dict[str, str] = {}
     runs = load_complete(results_folder)
+    _limits.add_rates(runs.values())
+    standings: dict[str, list[Standing]] = {}
     for stem, results in runs.items():
         section, charts = _section(stem, results)
         paragraphs += section
         files |= charts
+        its = FAMILIES[results["family"]].standings(results["rows"])
+        standings.setdefault(results["machine"]["gpu"] or "the CPU", []).extend(its)
+    paragraphs[1:1] = [paragraph for each in standings.items() for paragraph in ranking(*each)]
     measured = {results["family"] for results in runs.values()}
     reports = [report for family, report in FAMILIES.items() if family in measured]
     commands = _COMMANDS.format("\n".join(report.COMMANDS for report in reports))
-    paragraphs += [_METHOD, *(report.METHOD for report in reports), commands]
+    paragraphs += [_METHOD, _limits.METHOD, *(report.METHOD for report in reports), commands]
     return {"performance.md": "\n\n".join(paragraphs) + "\n", **files}
 
 

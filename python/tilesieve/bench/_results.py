@@ -52,6 +52,7 @@ class _Extras(TypedDict, total=False):
     yardstick: Yardstick | None
     bytes: dict[str, int]  # by phase: those that no kernel could avoid moving
     copy_bandwidth: float  # bytes read plus bytes written in a second
+    tensor_rate: float  # dense bf16 FLOP/s; the report adds it, and no file holds it
     machine: Machine  # of a row that was merged in from a later run
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import create_block_mask
 
 import tilesieve
 from bench.harness import rows, run_without_a_gpu, use_cases
 from bench.test_bench_page import rendered
-from tilesieve.bench._models import measure, run, tiled_flex
+from tilesieve.bench._models import measure, parts, run, tiled_flex
 from tilesieve.bench._models.cases import cases
 from tilesieve.bench._models.workload import as_written
 from tilesieve.bench._neighborhood.cases import Case as Window
@@ -89,6 +90,19 @@ def test_all_layers_share_one_whole_graph(case, name):
     results = workload.contender(name, compile_layer).results()
     assert measure.difference(results, workload.reference()) < measure.TOLERANCE
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("case", ["cpu-train", "cpu-decode"])
+def test_one_back_end_never_runs_the_graph_of_another(monkeypatch, case):
+    monkeypatch.setitem(parts.BACKENDS, "cudnn", SDPBackend.MATH)
+    graphs = []
+    compile_layer = partial(
+        torch.compile, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
+    )
+    workload = measure.workload_of(CASES[case])
+    for name in ("flash", "cudnn"):
+        workload.contender(name, compile_layer).results()
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize("stride", [(1, 1, 1), (2, 8, 8)])

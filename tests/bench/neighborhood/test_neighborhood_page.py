@@ -33,8 +33,8 @@ def files(tmp_path):
         "`warp-full-8k` | FlashAttention-2 | 0.90x | 0.85x / 1x | 0.80x (misses the floor)",
         "`card-full-8k` | backward | 41.28 | 20.64 | 0.50x",
         "`flux-na` | 100 | 10.0%",
-        "`flux-na` | 8.750 (114) | NATTEN, recorded | 17.500 (57.1) | 2.00x",
-        "`warp-causal-8k` | 10.000 (100) | | |",
+        "`flux-na` | 8.750 (114) | - | NATTEN, recorded | 17.500 (57.1) | 2.00x",
+        "`warp-causal-8k` | 10.000 (100) | - | | |",
     ],
 )
 def test_the_tables_hold(files, cells):

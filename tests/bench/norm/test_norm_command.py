@@ -61,7 +61,7 @@ def test_the_compiled_peer_runs_only_if_asked_and_its_failure_is_recorded(monkey
 
 
 def test_the_compiled_peer_refuses_to_run_uncompiled(monkeypatch):
-    monkeypatch.setattr(compiled, "compile_static", lambda function, _: function)
+    monkeypatch.setattr(compiled, "compile_both_passes", lambda function, _: function)
     with pytest.raises(RuntimeError, match="fell back to eager"):
         compiled.compiled(RMS.operator.pytorch)(RMS.inputs()[0].operands)
 

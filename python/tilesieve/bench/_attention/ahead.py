@@ -1,14 +1,16 @@
 """Compiles in parallel, into the disk caches, what a run would otherwise wait for one at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from tilesieve.bench._attention.cases import Case, Inputs
 from tilesieve.bench._attention.contenders import PEERS
 from tilesieve.bench._attention.decode_cases import DecodeCase
+from tilesieve.bench._compiler import start_compiler
 from tilesieve.bench._machine import compile_kernels
-from tilesieve.bench._workers import compiling_ahead
+from tilesieve.bench._workers import compiling_ahead, failure_of
 
 
 def kernel_patterns(case: Case | DecodeCase) -> list[str]:
@@ -43,17 +45,28 @@ def distinct_flex_graphs(cases: Sequence[Case | DecodeCase]) -> list[Case]:
     return list(graphs.values())
 
 
-def _run_flex_once(case: Case) -> None:
+def _run_once(peer: str, case: Case) -> None:
     """Inductor compiles the backward pass, and caches the pair, only once that pass has run."""
-    # All the workers share the GPU's memory, so one buffer stands for every input.
-    shape = (case.batch, case.heads, case.tokens, case.head_size)
-    zeros = torch.zeros(shape, dtype=case.dtype, device=case.device).transpose(1, 2)
-    flex = PEERS["flex"](case.pattern(), Inputs(zeros, zeros, zeros, zeros))
-    flex.backward(flex.forward())
+
+    def zeros(size: int) -> torch.Tensor:
+        shape = (case.batch, case.heads, case.tokens, size)
+        return torch.zeros(shape, dtype=case.dtype, device=case.device).transpose(1, 2)
+
+    # All the workers share the GPU's memory, so one buffer stands for every input of its size.
+    buffers = {size: zeros(size) for size in set(case.sizes)}
+    key, value = (buffers[size] for size in case.sizes)
+    contender = PEERS[peer](case.pattern(), Inputs(key, key, value, value))
+    contender.backward(contender.forward())
 
 
 def compile_ahead(cases: Sequence[Case | DecodeCase], *, flex: bool) -> None:
     """Returns once every worker has exited, so that none can disturb the timing."""
     graphs = distinct_flex_graphs(cases) if flex else []
-    with compiling_ahead(_run_flex_once, {f"flex in {case.name}": case for case in graphs}):
+    with compiling_ahead(partial(_run_once, "flex"), {f"flex in {case.name}": case for case in graphs}):
         compile_kernels({name for case in cases if case.device == "cuda" for name in kernel_patterns(case)})
+        if any(case.device == "cuda" for case in graphs):
+            # The workers take longer, so do meanwhile what no disk cache keeps.
+            failure_of(start_compiler, "cuda")
+            for case in cases:
+                if isinstance(case, Case) and "cudnn" in case.peers:
+                    failure_of(partial(_run_once, "cudnn"), case)  # it builds a plan for each shape

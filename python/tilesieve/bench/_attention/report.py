@@ -2,8 +2,17 @@
 
 from collections.abc import Sequence
 
-from tilesieve.bench._attention.targets import over_yardstick, targets, terabytes_a_second
+from tilesieve.bench import _limits
+from tilesieve.bench._attention.targets import (
+    SPARSE_MEAN,
+    limits_over,
+    over_yardstick,
+    targets,
+    terabytes_a_second,
+)
+from tilesieve.bench._attention.targets import standings as standings
 from tilesieve.bench._chart import Chart, Cluster
+from tilesieve.bench._goals import limits_text
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
     MIB,
@@ -118,9 +127,13 @@ def _speedups(rows: Sequence[Row]) -> list[str]:
             cells = []
             for phase in _PHASES:
                 cells += speedup_cells(timed, peer, phase) if is_timed(timed[0], peer, phase) else ["-", "-"]
-            lines.append([title, label(peer), str(len(timed)), *cells])
-    header = ["Cases", "Peer", "Count", "Forward", "Worst", "Backward", "Worst"]
-    caption = "Speed-ups, as the geometric mean over the cases and as the worst case:"
+            lines.append([title, label(peer), str(len(timed)), *cells, limits_over(group, peer)])
+    header = ["Cases", "Peer", "Count", "Forward", "Worst", "Backward", "Worst", "Each case's floor / goal"]
+    forward, backward = (limits_text(*SPARSE_MEAN[phase]) for phase in _PHASES)
+    caption = (
+        "Speed-ups, as the geometric mean over the cases and as the worst case. The sparse masks' mean over\n"
+        f"FlexAttention has a floor and a goal too: {forward} forward, and {backward} backward."
+    )
     return table(caption, header, lines)
 
 
@@ -165,15 +178,16 @@ def _losses(rows: Sequence[Row]) -> list[str]:
 def _times(rows: Sequence[Row], phase: str) -> list[str]:
     lines = []
     for row in (row for row in rows if phase in row["flops"]):
-        ours = [f"`{row['case']}`", time_text(row, OURS, phase)]
+        share = _limits.share_text(row, phase, _limits.attention_bytes(row["shape"], phase))
+        ours = [f"`{row['case']}`", time_text(row, OURS, phase), share]
         beside = [
             [label(peer), time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
             for peer in _peers_timed(row, phase)
         ]
         for cells in beside or [["", "", ""]]:
             lines.append([*ours, *cells])
-            ours = ["", ""]
-    header = ["Case", "Tilesieve, ms (TFLOP/s)", "Peer", "Peer, ms (TFLOP/s)", "Speed-up"]
+            ours = ["", "", ""]
+    header = ["Case", "Tilesieve, ms (TFLOP/s)", _limits.HEADING, "Peer", "Peer, ms (TFLOP/s)", "Speed-up"]
     return table(f"### {phase.capitalize()} pass", header, lines)
 
 
@@ -185,11 +199,13 @@ def _decoding(rows: Sequence[Row]) -> list[str]:
             f"{1e3 * milliseconds(row, OURS, 'forward'):.1f}",
             f"{terabytes_a_second(row, 'forward'):.2f}",
             f"{row['copy_bandwidth'] / 1e12:.2f}" if "copy_bandwidth" in row else "-",
+            _limits.share_text(row, "forward", row["bytes"]["forward"]),
         ]
         for row in rows
         if "bytes" in row
     ]
-    return table("### Decoding", ["Case", "K and V, MiB", "Microseconds", "TB/s", "A copy, TB/s"], lines)
+    header = ["Case", "K and V, MiB", "Microseconds", "TB/s", "A copy, TB/s", _limits.HEADING]
+    return table("### Decoding", header, lines)
 
 
 def accuracy(rows: Sequence[Row]) -> list[str]:

@@ -1,7 +1,7 @@
 """The models that are timed, and the stock arrangements that each is timed beside."""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -101,15 +101,14 @@ def _on_gpu() -> list[Case]:
 
 
 def _on_cpu() -> list[Case]:
-    small = vars(
-        Case(name="", peers=("eager",), layers=2, hidden=128, heads=4, kv_heads=2, inner=128, tokens=256)
-    ) | {"head_size": 32, "device": "cpu"}
+    small: dict[str, Any] = {"peers": ("eager",), "layers": 2, "tokens": 256, "device": "cpu"}
+    small |= {"hidden": 128, "inner": 128, "heads": 4, "kv_heads": 2, "head_size": 32}
     window = neighborhood.Case("", 1, 2, 32, (4, 8, 16), (3, 5, 7), dtype=torch.float32, device="cpu")
     experts = Model("", 8, 2, small["hidden"], small["inner"], "cpu")
     return [
-        TrainingCase(**small | {"name": "cpu-train", "dtype": torch.float32}, vocabulary=100),
+        TrainingCase(name="cpu-train", **small, dtype=torch.float32, vocabulary=100),
         _video("cpu-dit", window, "eager"),
-        DecodingCase(**small | {"name": "cpu-decode", "batch": 3}, experts=experts),
+        DecodingCase(name="cpu-decode", **small, batch=3, experts=experts),
     ]
 
 

@@ -13,7 +13,7 @@ from tilesieve.bench._models.training import Training
 from tilesieve.bench._models.video import Video
 from tilesieve.bench._models.workload import Contender, Workload, as_written
 from tilesieve.bench._results import OURS, Row
-from tilesieve.bench._timing import time_in_turn
+from tilesieve.bench._timing import Call, time_in_turn
 
 PEERS = ("flex", "varlen", "cudnn", "flash", "eager", UNCOMPILED)
 TOLERANCE = 6e-2  # both sides round to bfloat16, in different places, in every layer
@@ -66,7 +66,7 @@ def _peak(contender: Contender) -> int:
 
 
 def _time(row: Row, case: Case, contenders: Mapping[str, Contender]) -> None:
-    calls = {}
+    calls: dict[str, Call] = {}
     for name, contender in contenders.items():
         with recording_failure(row, [name]):
             if not calls:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from tilesieve.bench import _limits
 from tilesieve.bench._chart import Chart
+from tilesieve.bench._goals import Standing
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import MIB, failed_peers, label, milliseconds, ratio_text, speedup, table
 
@@ -75,12 +77,23 @@ def summary(rows: Sequence[Row]) -> list[str]:
 def details(rows: Sequence[Row]) -> list[str]:
     """Return paragraphs with every figure, the bad news first."""
     lines = [
-        [f"`{row['case']}`" * (place == 0), label(name), *_figures(row, name), f"{row['errors'][name]:.1e}"]
+        [
+            f"`{row['case']}`" * (place == 0),
+            label(name),
+            *_figures(row, name),
+            f"{row['errors'][name]:.1e}",
+            _limits.share_text(row, "step", row["bytes"]["step"]) if name == OURS else "",
+        ]
         for row in rows
         for place, name in enumerate(row["timings"])
     ]
-    header = ["Case", "Arrangement", "ms", "Peak, MiB", "Difference from eager"]
+    header = ["Case", "Arrangement", "ms", "Peak, MiB", "Difference from eager", _limits.HEADING]
     return [*failed_peers(rows), *table("### Every arrangement", header, lines)]
+
+
+def standings(_: Sequence[Row]) -> list[Standing]:
+    """No step has a goal."""
+    return []
 
 
 def chart(_: Sequence[Row]) -> Chart:

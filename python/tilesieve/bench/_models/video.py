@@ -47,7 +47,8 @@ class Video:
         mask = self._case.attention.visible(queries[:, None], self._every)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q[:, queries], k, v)), mask)
+            asked, k, v = (x.transpose(1, 2) for x in (q[:, queries], k, v))
+            out = scaled_dot_product_attention(asked, k, v, mask)
             return torch.zeros_like(q).index_copy_(1, queries, out.transpose(1, 2))
 
         return attend

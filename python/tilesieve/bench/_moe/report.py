@@ -1,11 +1,14 @@
 """What the performance page, and a run, say about the experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from tilesieve.bench import _limits
 from tilesieve.bench._chart import Chart, Cluster
+from tilesieve.bench._goals import Standing
 from tilesieve.bench._results import Row
 from tilesieve.bench._summary import (
     MIB,
@@ -104,7 +107,8 @@ class _Target(NamedTuple):
     title: str
     tokens: tuple[int, ...]
     figure: Callable[[Row, str], float]
-    text: str
+    unit: str
+    digits: int
     floor: float
     goal: float
     needs_peer: bool = False
@@ -118,36 +122,47 @@ def _over_bf16(phase: str) -> Callable[[Row, str], float]:
 # fmt: off
 _TARGETS = (
     _Target("16 and 128 tokens: weights read by the GEMMs, of copy bandwidth",
-            (16, 128), _percent_of_copy, "{:.0f}%", 65, 90),
+            (16, 128), _percent_of_copy, "%", 0, 65, 90),
     _Target("16 and 128 tokens: whole layer over the bf16 GEMMs",
-            (16, 128), _layer_over_products, "{:.2f}x", 3.5, 5.5, needs_peer=True),
+            (16, 128), _layer_over_products, "x", 2, 3.5, 5.5, needs_peer=True),
     _Target("1 token: whole layer, Qwen and Kimi",
-            (1,), _microseconds, "{:.1f} µs", 35, 15, models=("qwen3-30b", "kimi-ep8")),
+            (1,), _microseconds, " µs", 1, 35, 15, models=("qwen3-30b", "kimi-ep8")),
     _Target("1 token: whole layer, Mixtral",
-            (1,), _microseconds, "{:.1f} µs", 70, 50, models=("mixtral-8x7b",)),
+            (1,), _microseconds, " µs", 1, 70, 50, models=("mixtral-8x7b",)),
     _Target("8192 tokens: GEMMs over the bf16 GEMMs",
-            (8192,), _over_bf16("products"), "{:.2f}x", 1.4, 2.2, needs_peer=True),
+            (8192,), _over_bf16("products"), "x", 2, 1.4, 2.2, needs_peer=True),
     _Target("8192 tokens: whole layer over the bf16 layer",
-            (8192,), _over_bf16("layer"), "{:.2f}x", 1.4, 2.2, needs_peer=True),
+            (8192,), _over_bf16("layer"), "x", 2, 1.4, 2.2, needs_peer=True),
 )
 # fmt: on
 
 
-def _target_cells(rows: Sequence[Row], target: _Target, mode: str) -> list[str]:
-    """Return nothing if none of the target's cases was timed."""
-    figures = {
+def _figures(rows: Sequence[Row], target: _Target, mode: str) -> dict[str, float]:
+    return {
         row["case"]: target.figure(row, mode)
         for row in rows
         if row["group"] in target.models and row["shape"]["tokens"] in target.tokens
         if mode in row["timings"] and ("bf16" in row["timings"] or not target.needs_peer)
     }
-    if not figures:
+
+
+def standings(rows: Sequence[Row]) -> Iterator[Standing]:
+    """Yield every figure that has a goal."""
+    for target, mode in product(_TARGETS, MODES):
+        measure = f"{label(mode)}, {target.title.partition(': ')[2]}"
+        for case, figure in _figures(rows, target, mode).items():
+            yield Standing(case, measure, figure, target.floor, target.goal, target.unit, target.digits)
+
+
+def _target_cells(rows: Sequence[Row], target: _Target, mode: str) -> list[str]:
+    """Return nothing if none of the target's cases was timed."""
+    if not (figures := _figures(rows, target, mode)):
         return []
     better = target.goal - target.floor  # negative for a time
     worst = min(figures, key=lambda case: figures[case] * better)
     missed = " (misses the floor)" if (figures[worst] - target.floor) * better < 0 else ""
     values = (target.floor, target.goal, geometric_mean(figures.values()), figures[worst])
-    *texts, worst_text = map(target.text.format, values)
+    *texts, worst_text = (f"{value:.{target.digits}f}{target.unit}" for value in values)
     return [target.title, label(mode), *texts, worst_text + missed, f"`{worst}`"]
 
 
@@ -189,16 +204,23 @@ def _times(
     return table(f"### {title}", ["Case", "Mode", "Tilesieve, µs", *beside, *extras], lines)
 
 
+def _share(phase: str, row: Row, mode: str) -> str:
+    in_and_out = 4 * int(row["shape"]["tokens"]) * int(row["shape"]["hidden"])  # two rows of bf16
+    return _limits.share_text(row, phase, _weight_bytes(row) + in_and_out, mode, sparse=True)
+
+
 _LAYER_COLUMNS: dict[str, Callable[[Row, str], str]] = {
     "Over the bf16 GEMMs": lambda row, mode: (
         f"{_layer_over_products(row, mode):.2f}x" if "bf16" in row["timings"] else "-"
     ),
     "Warp-level, µs": lambda row, mode: _time_text(row, f"{mode}-warp", "layer"),
+    _limits.HEADING: partial(_share, "layer"),
 }
 _PRODUCT_COLUMNS: dict[str, Callable[[Row, str], str]] = {
     "TFLOP/s": lambda row, mode: f"{teraflops(row, mode, 'products'):.0f}",
     "Of copy bandwidth": lambda row, mode: f"{_percent_of_copy(row, mode):.0f}%",
     "Warp-level, µs": lambda row, mode: _time_text(row, f"{mode}-warp", "products"),
+    _limits.HEADING: partial(_share, "products"),
 }
 
 

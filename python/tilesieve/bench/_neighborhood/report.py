@@ -1,11 +1,13 @@
 """What the performance page, and a run, say about neighborhood attention."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
+from tilesieve.bench import _limits
 from tilesieve.bench._attention.report import accuracy
 from tilesieve.bench._chart import Chart, Cluster
+from tilesieve.bench._goals import Standing, limits_text
 from tilesieve.bench._neighborhood import recorded
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
@@ -116,7 +118,7 @@ def _targets(rows: Sequence[Row]) -> list[str]:
         if comparisons and row["group"] != "card":
             lines.append([f"`{row['case']}`", comparisons[0].other])
             for each in comparisons:
-                targets = " / ".join(f"{x:g}x" for x in (each.floor, each.goal) if x is not None)
+                targets = limits_text(each.floor, each.goal)
                 lines[-1] += [
                     f"{each.ratio:.2f}x{verdict(round(each.ratio, 2), each.floor, each.goal)}",
                     targets,
@@ -127,6 +129,13 @@ def _targets(rows: Sequence[Row]) -> list[str]:
         f"NATTEN {recorded.NATTEN_VERSION}'s times are from an earlier run on an {recorded.CARD}:"
     )
     return table(caption, header, lines)
+
+
+def standings(rows: Sequence[Row]) -> Iterator[Standing]:
+    """Yield every figure that has a goal."""
+    for row, phase in product(rows, _PHASES):
+        if (each := _compare(row, phase)) and each.floor and each.goal:
+            yield Standing(row["case"], f"{phase}, over {each.other}", each.ratio, each.floor, each.goal)
 
 
 def _card(rows: Sequence[Row]) -> list[str]:
@@ -163,8 +172,16 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
         if each := _compare(row, phase):
             time = f"{each.other_milliseconds:.3f} ({each.other_teraflops:.3g})"
             beside = [each.other, time, ratio_text(each.ratio)]
-        lines.append([f"`{row['case']}`", time_text(row, OURS, phase), *beside])
-    header = ["Case", "Tilesieve, ms (TFLOP/s)", "Against", "Its ms (TFLOP/s)", "Ratio of TFLOP/s"]
+        share = _limits.share_text(row, phase, _limits.attention_bytes(row["shape"], phase))
+        lines.append([f"`{row['case']}`", time_text(row, OURS, phase), share, *beside])
+    header = [
+        "Case",
+        "Tilesieve, ms (TFLOP/s)",
+        _limits.HEADING,
+        "Against",
+        "Its ms (TFLOP/s)",
+        "Ratio of TFLOP/s",
+    ]
     return table(f"### {phase.capitalize()} pass", header, lines)
 
 

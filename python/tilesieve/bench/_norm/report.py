@@ -1,9 +1,11 @@
 """What the performance page, and a run, say about the norms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
+from tilesieve.bench import _limits
 from tilesieve.bench._chart import Chart, Cluster
+from tilesieve.bench._goals import Standing
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import (
     failed_peers,
@@ -114,15 +116,37 @@ def _targets(rows: Sequence[Row]) -> list[str]:
     return table(caption, header, lines)
 
 
+def standings(rows: Sequence[Row]) -> Iterator[Standing]:
+    """Yield every figure that has a goal."""
+    for row, phase in product(_timed(rows, "bandwidth"), _PHASES):
+        case, percent = row["case"], _percent_of_copy(row, OURS, phase)
+        yield Standing(case, f"{phase}, of a copy's bandwidth", percent, *_PERCENT_OF_COPY[phase], "%", 1)
+        if is_timed(row, "compiled", phase):
+            yield Standing(
+                case, f"{phase}, over torch.compile", speedup(row, "compiled", phase), *_OVER_COMPILED
+            )
+
+
+def _share(row: Row, phase: str) -> str:
+    return _limits.share_text(row, phase, row["bytes"][phase])
+
+
 def _call_text(row: Row, phase: str) -> str:
     names = [name for name in (OURS, "rms_norm") if is_timed(row, name, phase)]
     return " / ".join(f"{1e3 * milliseconds(row, name, phase):.1f}" for name in names) if names else "-"
 
 
 def _calls(rows: Sequence[Row]) -> list[str]:
-    lines = [[f"`{row['case']}`", *(_call_text(row, phase) for phase in _CALL_PHASES)] for row in rows]
+    lines = [
+        [
+            f"`{row['case']}`",
+            *(_call_text(row, phase) for phase in _CALL_PHASES),
+            " / ".join(_share(row, phase) for phase in _PHASES),
+        ]
+        for row in rows
+    ]
     caption = "Microseconds for a call on one row: Tilesieve's, then those of `F.rms_norm` in turn with it:"
-    return table(caption, ["Case", *_CALL_PHASES.values()], lines)
+    return table(caption, ["Case", *_CALL_PHASES.values(), f"{_limits.HEADING}, by replay"], lines)
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
@@ -142,14 +166,16 @@ def _times(rows: Sequence[Row], phase: str) -> list[str]:
     peers = [peer for peer in _PEERS if any(is_timed(row, peer, "backward") for row in rows)]
     lines = []
     for row in rows:
-        lines.append([f"`{row['case']}`", _time_text(row, OURS, phase)])
+        lines.append([f"`{row['case']}`", _time_text(row, OURS, phase), _share(row, phase)])
         for peer in peers:
             if is_timed(row, peer, "backward"):
                 lines[-1] += [_time_text(row, peer, phase), ratio_text(speedup(row, peer, phase))]
             else:
                 lines[-1] += ["-", "-"]
     beside = [cell for peer in peers for cell in (label(peer), "Speed-up")]
-    return table(f"### {phase.capitalize()} pass", ["Case", "Tilesieve, ms (TB/s)", *beside], lines)
+    return table(
+        f"### {phase.capitalize()} pass", ["Case", "Tilesieve, ms (TB/s)", _limits.HEADING, *beside], lines
+    )
 
 
 def _accuracy(rows: Sequence[Row]) -> list[str]:

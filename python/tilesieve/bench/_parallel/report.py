@@ -1,8 +1,10 @@
 """The context-parallel part of the performance page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from tilesieve.bench import _limits
 from tilesieve.bench._chart import Chart
+from tilesieve.bench._goals import Standing
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import milliseconds, table, teraflops, verdict
 
@@ -12,7 +14,9 @@ METHOD = """\
 
 - One GPU runs each rank's share in turn: its forward and backward pass, with the packing of what it
   sends and the joining of its results, on as many multiprocessors as it would have beside NCCL.
-  Transfers take no time, and ranks never wait for each other. Each time is a median of at least 2 samples.
+  Transfers take no time, and ranks never wait for each other. Each time is a median of at least 2 samples,
+  and of at least 6 for the balanced split at 8 ranks. Under `full` all ranks have equal work, so that row
+  shows the noise.
 - The masks are attention's, in bf16 with heads of 128, four to a KV head. The forward pass under the
   balanced split is checked against float64.
 - All splits use the same code, which fetches only visible keys. Bytes are those of K and V in a forward
@@ -24,8 +28,26 @@ _SPLITS = {OURS: "Balanced", "contiguous": "Contiguous", "zigzag": "Zigzag"}
 _FLOOR, _GOAL = 1.05, 1.01
 
 
+def _slowest_over_mean(row: Row, split: str) -> float:
+    return milliseconds(row, split, "slowest") / milliseconds(row, split, "mean")
+
+
+def standings(rows: Sequence[Row]) -> Iterator[Standing]:
+    for row in (row for row in rows if row["group"] == "judged"):
+        ratio = _slowest_over_mean(row, OURS)
+        yield Standing(row["case"], "slowest rank over the mean", ratio, _FLOOR, _GOAL, digits=3)
+
+
+def _share(row: Row) -> str:
+    """That of the mean rank, over both passes."""
+    shape = row["shape"]
+    whole = {**shape, "batch": 1, "head_size": 128, "kv_heads": int(shape["heads"]) // 4, "dtype": "bfloat16"}
+    moved = sum(_limits.attention_bytes(whole, phase) for phase in ("forward", "backward"))
+    return _limits.share_text(row, "mean", moved / int(shape["ranks"]))
+
+
 def _imbalance(row: Row, split: str) -> str:
-    ratio = round(milliseconds(row, split, "slowest") / milliseconds(row, split, "mean"), 3)
+    ratio = round(_slowest_over_mean(row, split), 3)
     judged = split == OURS and row["group"] == "judged"
     return f"{ratio:.3f}{verdict(-ratio, -_FLOOR, -_GOAL) if judged else ''}"
 
@@ -50,6 +72,7 @@ def details(rows: Sequence[Row]) -> list[str]:
             str(row["shape"]["heads"]),
             *(f"{milliseconds(row, split, 'slowest'):.2f}" for split in _SPLITS),
             f"{teraflops(row, OURS, 'mean'):.3g}",
+            _share(row),
         ]
         for row in rows
     ]
@@ -64,7 +87,7 @@ def details(rows: Sequence[Row]) -> list[str]:
     return [
         *table(
             "### The slowest rank, in ms",
-            ["Case", "Heads", *_SPLITS.values(), "Balanced, mean TFLOP/s"],
+            ["Case", "Heads", *_SPLITS.values(), "Balanced, mean TFLOP/s", _limits.HEADING],
             times,
         ),
         *table("### Bytes sent, beside an all-gather", ["Case", "All-gather, MiB", *_SPLITS.values()], sent),
