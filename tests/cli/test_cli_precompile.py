@@ -115,6 +115,14 @@ def test_a_file_from_windows_reads_the_same(saved, tmp_path, encoding):
     assert read_model(tmp_path / "other.json") == read_model(saved(CONFIG))
 
 
+def test_transformers_fills_in_what_a_file_leaves_out(saved):
+    pytest.importorskip("transformers")
+    text = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads": 16}
+    model = read_model(saved({"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": text}))
+    assert [heads.head_size for heads in model.heads] == [256]
+    assert read_model(saved(CONFIG | {"model_type": "with_code_of_its_own"})).heads[0].head_size == 96
+
+
 def test_the_language_model_outranks_what_surrounds_it(saved):
     text = {name: value for name, value in CONFIG.items() if name != "torch_dtype"}
     model = read_model(saved({"hidden_size": 2048, "dtype": "bfloat16", "text_config": text}))

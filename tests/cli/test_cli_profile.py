@@ -138,7 +138,7 @@ def test_our_own_failure_is_the_commands(command):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (f"{NORM} --backends cudnn", "takes tilesieve, eager, compiled and all"),
+        (f"{NORM} --backends cudnn", "takes tilesieve, eager, compiled, liger and all"),
         (f"{NORM} --operator grouped", "--experts is needed"),
         (f"{NORM} --device gpu", "--device gpu cannot be used"),
         ("attention --tokens 9 --device cpu --backends cudnn", "it needs a GPU"),

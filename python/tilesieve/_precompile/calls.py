@@ -18,7 +18,8 @@ from tilesieve.nn import SparseExperts
 # Plans change with the size of a call, so each is made at sizes on both sides of every threshold.
 _LENGTHS = (128, 8192)
 _LARGE_CALL_ELEMENTS = 2**27  # of q
-_EXPERT_TOKENS = [2**power for power in range(16)]
+_MANY_ROUTES = 32768
+_MANY_ROUTES_EACH = 256
 
 
 def _differentiate(out: Tensor, leaves: list[Tensor]) -> None:
@@ -26,7 +27,7 @@ def _differentiate(out: Tensor, leaves: list[Tensor]) -> None:
 
 
 def _attend(model: Model, heads: Heads, queries: int, keys: int) -> None:
-    """transformers passes a mask for windows, padding and packing alike, and none for plain causality."""
+    """A sliding window, padding and packing all come as an interval mask, whose contents pick no kernel."""
     shapes = heads.shapes(queries)[:1] + heads.shapes(keys)[1:3]
     q, k, v = (torch.empty(shape, dtype=heads.dtype, requires_grad=True) for shape in shapes)
     sink = torch.empty(
@@ -71,10 +72,12 @@ def call_experts(
 
 
 def _load_and_call_experts(experts: Experts) -> None:
+    most = max(_MANY_ROUTES, _MANY_ROUTES_EACH * experts.total) // experts.top_k
+    token_counts = [*(2**power for power in range(most.bit_length())), most]
     has_native_order = library().moe_has_native_fp4(0)
     SparseExperts(1, BLOCK, BLOCK, device="cpu")._reorder(has_native_order)  # packing knows no sizes
     for quantized, native_order in ((False, False), (True, False), (True, has_native_order)):
-        call_experts(experts, _EXPERT_TOKENS, quantized=quantized, native_order=native_order)
+        call_experts(experts, token_counts, quantized=quantized, native_order=native_order)
 
 
 def model_kernels(model: Model, architecture: str) -> list[KernelSpec]:

@@ -1,7 +1,9 @@
 """What a transformers config.json says about the shapes that our operators will see."""
 
 import math
+import sys
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,10 +78,7 @@ class _Settings:
     def required(self, *names: str) -> int:
         if size := self.size(*names):
             return size
-        raise ValueError(
-            f"{self.source} does not set {names[0]}. If the file leaves it to transformers' default, "
-            "write it in full with AutoConfig.from_pretrained(FOLDER).to_json_file(FILE, use_diff=False)"
-        )
+        raise ValueError(f"{self.source} does not set {names[0]}")
 
 
 def _dtype(settings: _Settings) -> torch.dtype:
@@ -127,9 +126,27 @@ def _experts(settings: _Settings, hidden: int) -> Experts | None:
     return None if hidden % BLOCK or inner % BLOCK else Experts(count, top_k, hidden, inner)
 
 
+def _with_defaults(config: dict[str, Any], source: Path) -> dict[str, Any]:
+    """A saved file may leave out whatever its class has by default, as Gemma 3's does with head_dim."""
+    if not isinstance(config.get("model_type"), str):
+        return config
+    if not find_spec("transformers"):
+        print(f"transformers is not installed, so what {source} leaves out is guessed", file=sys.stderr)
+        return config
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if config["model_type"] not in CONFIG_MAPPING:  # it has code of its own, which we do not run
+        return config
+    try:
+        complete: dict[str, Any] = AutoConfig.for_model(**config).to_dict()
+    except Exception as error:  # its checks raise classes of their own
+        raise ValueError(f"transformers cannot read {source}: {error}") from None
+    return complete
+
+
 def read_model(path: Path, dtype_name: str | None = None) -> Model:
     """`path` is a config.json or its folder."""
-    config = read_config(path) if path.is_dir() else read_json(path)
+    config = _with_defaults(read_config(path) if path.is_dir() else read_json(path), path)
     settings = _Settings(path, config.get("text_config"), config)  # a multimodal model's language part first
     hidden = settings.required("hidden_size", "n_embd", "d_model")
     dtype = DTYPES[dtype_name] if dtype_name else _dtype(settings)

@@ -13,7 +13,7 @@ import tilesieve
 from tilesieve._problems.grid import GridProblem
 from tilesieve._problems.heads import Heads
 from tilesieve._problems.sequence import SequenceProblem
-from tilesieve._profile.backend import Backend, Passes, Subject, held_to_warp_level, our_backends
+from tilesieve._profile.backend import Backend, Passes, Subject, held_to_warp_level, missing, our_backends
 from tilesieve._profile.plans import attention_plan
 from tilesieve.bench._attention.cases import Inputs
 from tilesieve.bench._attention.contenders import PEERS, Peer, held_to
@@ -59,7 +59,9 @@ def _peer_passes(peer: Peer, pattern: Pattern, draw: Callable[[], Inputs]) -> Pa
     for leaf in contender.inputs[:3]:
         leaf.requires_grad_(torch.is_grad_enabled())
     out = contender.forward()
-    return Passes(out, contender.forward, partial(contender.backward, out))
+    return Passes(
+        out, contender.forward, partial(contender.backward, out) if contender.has_backward else None
+    )
 
 
 def _peers(
@@ -72,6 +74,7 @@ def _peers(
         "cudnn": needs_gpu or needs_16_bits,
         "flash": None if needs_gpu else needs_16_bits,
         "efficient": needs_gpu,
+        "fa3": needs_gpu or needs_16_bits or missing("fa3_fwd_interface", "fa3-fwd"),
         "varlen": needs_gpu or needs_16_bits or (None if pattern.offsets else "it takes only documents"),
     }
 
@@ -93,6 +96,13 @@ def _peers(
             PEERS["sdpa"],
             masked=True,
             is_default=written_out,
+        ),
+        backend(
+            "fa3",
+            "FlashAttention-3, forward only",
+            PEERS["fa3"],
+            masked=plain or bool(pattern.offsets),
+            is_default=True,
         ),
         backend("flex", "compiled FlexAttention", PEERS["flex"], masked=True, is_default=False),
     ]

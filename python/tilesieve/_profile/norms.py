@@ -4,8 +4,9 @@ from argparse import Namespace
 from functools import partial
 
 from tilesieve._problems.heads import DTYPES
-from tilesieve._profile.backend import Backend, Passes, Subject
+from tilesieve._profile.backend import Backend, Passes, Subject, missing
 from tilesieve._profile.plans import norm_plan
+from tilesieve.bench._norm import liger
 from tilesieve.bench._norm.cases import Case
 from tilesieve.bench._norm.compiled import compiled
 from tilesieve.bench._norm.operators import Function
@@ -17,6 +18,12 @@ def _passes(function: Function, case: Case) -> Passes:
     (inputs,) = case.inputs()
     results = forward(function, inputs)
     return Passes(results[0], partial(forward, function, inputs), partial(backward, results, inputs))
+
+
+def _liger_obstacle(case: Case) -> str | None:
+    if "liger" not in case.peers:
+        return "it needs a GPU, and has only rms, add-rms and poly, on rows that fit a block"
+    return missing("liger_kernel", "liger-kernel")
 
 
 def norm(flags: Namespace, device: str) -> Subject:
@@ -37,6 +44,12 @@ def norm(flags: Namespace, device: str) -> Subject:
         Backend("eager", "PyTorch's operators", partial(_passes, operator.pytorch, case)),
         Backend(
             "compiled", "torch.compile", lambda: _passes(compiled(operator.formula), case), is_default=False
+        ),
+        Backend(
+            "liger",
+            "Liger's kernels",
+            lambda: _passes(liger.FUNCTIONS[case.kind], case),
+            _liger_obstacle(case),
         ),
     ]
     experts = f", {case.experts} experts" if case.experts else ""

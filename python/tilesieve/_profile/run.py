@@ -89,23 +89,22 @@ def _differences(backends: Sequence[Backend], ready: Mapping[str, Passes]) -> di
 def _measure(subject: Subject, ready: Mapping[str, Passes], flags: Namespace, device: str) -> None:
     backends = [backend for backend in subject.backends if backend.name in ready]
     differences = _differences(backends, ready)
-    calls = {name: _calls(passes, flags) for name, passes in ready.items()}
+    phases: dict[str, dict[str, Call]] = {}
+    for name, passes in ready.items():
+        for phase, call in _calls(passes, flags).items():
+            phases.setdefault(phase, {})[name] = call
     # All timing comes first: the profiler slows every launch after it has once started.
-    timings = {
-        phase: time_in_turn({name: calls[name][phase] for name in ready}, device, flush=subject.flush)
-        for phase in calls[backends[0].name]
-    }
-    for phase in timings:
-        for name, passes in ready.items():
-            kernels = trace(calls[name][phase], passes.calls, device)
-            print(
-                f"\n{phase}, one call of {name}", *report.kernel_table(kernels, device), sep="\n", flush=True
-            )
+    timings = {phase: time_in_turn(calls, device, flush=subject.flush) for phase, calls in phases.items()}
+    for phase, calls in phases.items():
+        for name, call in calls.items():
+            kernels = report.kernel_table(trace(call, ready[name].calls, device), device)
+            print(f"\n{phase}, one call of {name}", *kernels, sep="\n", flush=True)
     for phase, timing in timings.items():
         results = [
             report.Result(
                 each, per_call(timing[each.name], ready[each.name].calls), differences.get(each.name)
             )
             for each in backends
+            if each.name in timing
         ]
         print(f"\n{phase}, side by side", *report.comparison(results), sep="\n")

@@ -15,12 +15,12 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.set_defaults(run=run, backward=False, deterministic=False)
     families = parser.add_subparsers(title="operators", metavar="OPERATOR", dest="family", required=True)
-    attention_peers = "warp-level, cudnn, flash, efficient, varlen, sdpa, flex"
+    attention_peers = "warp-level, cudnn, flash, efficient, varlen, sdpa, fa3, flex"
     _add_method(_flags.add_attention(families), attention_peers, has_gradients=True)
     _add_method(_flags.add_neighborhood(families), attention_peers, has_gradients=True)
     _add_method(_add_decode(families), "sdpa", has_gradients=False)
     _add_method(_add_experts(families), "warp-level, bf16, fp32", has_gradients=False)
-    _add_method(_add_norm(families), "eager, compiled", has_gradients=True)
+    _add_method(_add_norm(families), "eager, compiled, liger", has_gradients=True)
 
 
 def _add_decode(families: Any) -> argparse.ArgumentParser:
