@@ -1,5 +1,6 @@
 // Attention's backward pass on mma.sync, as two kernels that each work out the scores. Blocks of the first
-// own queries, and those of the second keys, so no gradient but the bias's is summed across blocks.
+// own queries, and those of the second keys, so no gradient but the bias's is summed across blocks. Or the
+// second runs alone, and sums dQ.
 #pragma once
 
 #include "attention/sm80_key_sums.cuh"
@@ -119,7 +120,9 @@ TS_DEVICE void differentiate_keys(const SweepParams& params, const LogitSweeper<
   using Sums = cuda::std::conditional_t<Config::kShape.paired, PairedKeySums<Config>, KeySums<Config>>;
 
   const bool extra = first_walk.owns_extra();
-  Sums sums(block, params.keys[extra], own_token);
+  // In dQ a weight of zero would not silence a NaN. All heads then have the same mask.
+  const bool wanted = !Config::kShape.sums_dq || first_walk.is_own_key_seen(block.lane_slot());
+  Sums sums(params, block, params.keys[extra], wanted ? own_token : -1);
   bool seen = false;
   const int first_head = block.head * params.heads_per_kv_head;
 #pragma unroll 1
@@ -134,12 +137,13 @@ TS_DEVICE void differentiate_keys(const SweepParams& params, const LogitSweeper<
       const auto& terms = params.scratch.terms<1>(params.scratch.index(block.batch, head, token));
       start_copy<sizeof(terms)>(shared_address(&rows.labels[lane_index()].notes.terms), &terms, token >= 0);
     };
-    block.run(walk, fetch, [] {}, [&](const auto& chunk) { sums.add(chunk, logits, params.scores.outer); });
+    block.run(
+        walk, fetch, [] {}, [&](const auto& chunk) { sums.add(chunk, head, logits, params.scores.outer); });
   }
 
   // A key that nobody sees may hold anything, but that has reached only its own row.
   const bool some_unseen = __any_sync(kAllLanes, own_token >= 0 && !seen);
-  sums.for_each([&](auto& tiles, bool is_d_k) {
+  sums.finish([&](auto& tiles, bool is_d_k) {
     const float scale = is_d_k ? params.scale : 1;
 #pragma unroll
     for (int tile = 0; tile < Block::kTiles; ++tile) {

@@ -1,6 +1,7 @@
 // The two ways in which warps sum dK and dV. Scores are transposed here, keys by queries.
 #pragma once
 
+#include "attention/sm80_dq_sums.cuh"
 #include "attention/sm80_softmax_gradient.cuh"
 #include "common/named_barrier.cuh"
 
@@ -19,12 +20,13 @@ class KeySums {
   static constexpr int kValueSlice = Config::kShape.value_size / Config::kShape.slices;
 
  public:
-  TS_DEVICE KeySums(const Block& block, const KeyRows& keys, int own_token) : block_(block) {
+  TS_DEVICE KeySums(const SweepParams&, const Block& block, const KeyRows& keys, int own_token)
+      : block_(block) {
     block.template start_loading<Block::kOwnRows>(block.own(), keys.k, keys.v, block.head, own_token);
   }
 
   template <class Chunk>
-  TS_DEVICE void add(const Chunk& chunk, const Logits<Config>& logits, float to_logit) {
+  TS_DEVICE void add(const Chunk& chunk, int /*head*/, const Logits<Config>& logits, float to_logit) {
     typename Chunk::Scores p;
     typename Chunk::Scores d_s;
     multiply_rows(p, block_.own().heads, chunk.heads);
@@ -38,7 +40,7 @@ class KeySums {
 
   // Calls use(sums, is_d_k) for each that this warp has.
   template <class Use>
-  TS_DEVICE void for_each(Use use) {
+  TS_DEVICE void finish(Use use) {
     use(d_k_, true);
     use(d_v_, false);
   }
@@ -65,15 +67,23 @@ class PairedKeySums {
   using Handover = uint4[Block::kTiles][kRuns][kWarpSize];
 
  public:
-  TS_DEVICE PairedKeySums(const Block& block, const KeyRows& keys, int own_token)
-      : block_(block), pair_(warp_index() / 2), sums_d_k_(warp_index() % 2 != 0) {
+  TS_DEVICE PairedKeySums(const SweepParams& params, const Block& block, const KeyRows& keys, int own_token)
+      : block_(block),
+        pair_(warp_index() % kShape.owners()),
+        sums_d_k_(warp_index() >= kShape.owners()),
+        d_q_(params) {
     const StridedRows& own = sums_d_k_ ? keys.v : keys.k;
     Block::Mover::template start_loading<Block::kOwnRows>(block.own().heads,
                                                           own.head(block.batch, block.head), own_token);
   }
 
+  // Of eight warps, the two of a pair share a scheduler. One starts with dQ and the other ends with it, so
+  // that either has a product to do under the other's softmax.
   template <class Chunk>
-  TS_DEVICE void add(const Chunk& chunk, const Logits<Config>& logits, float to_logit) {
+  TS_DEVICE void add(const Chunk& chunk, int head, const Logits<Config>& logits, float to_logit) {
+    if constexpr (kShape.sums_dq) {
+      if (sums_d_k_) d_q_.add();
+    }
     Scores scores;
     multiply_rows(scores, block_.own().heads, sums_d_k_ ? chunk.values : chunk.heads);
     if (sums_d_k_) {
@@ -81,24 +91,33 @@ class PairedKeySums {
         scores[tile](row, column) -= notes.terms.delta[0];
       });
       take_over(scores);
+      if constexpr (kShape.sums_dq) d_q_.leave(scores, pair_ * Block::kOwnRows);
     } else {
       logits.shape(scores, chunk);
       chunk.hide(scores, -kInfinity);
       hand_over(scores, chunk, to_logit);
     }
     add_weighted_rows(sums_, scores, sums_d_k_ ? chunk.heads : chunk.values);
+    if constexpr (kShape.sums_dq) {
+      if (!sums_d_k_) d_q_.add();
+      d_q_.end_stage(block_.batch, head, chunk.stage);
+    }
   }
 
   template <class Use>
-  TS_DEVICE void for_each(Use use) {
+  TS_DEVICE void finish(Use use) {
+    if constexpr (kShape.sums_dq) {
+      __syncthreads();
+      d_q_.add();
+      __syncthreads();  // the results leave through K's rows
+    }
     use(sums_, sums_d_k_);
   }
 
  private:
   // Both warps hold their scores alike, so each lane talks to its twin alone.
   TS_DEVICE uint4& slot(int tile, int run) const {
-    auto* handovers = reinterpret_cast<Handover*>(Block::memory() + kShape.shared_bytes(kShape.chunk));
-    return handovers[-1 - pair_][tile][run][lane_index()];
+    return reinterpret_cast<Handover*>(d_q_.buffer())[pair_][tile][run][lane_index()];
   }
   TS_DEVICE NamedBarrier<2 * kWarpSize> barrier() const { return {1 + pair_}; }
 
@@ -139,6 +158,7 @@ class PairedKeySums {
   const Block& block_;
   const int pair_;
   const bool sums_d_k_;
+  DqShare<Block> d_q_;
   Accumulator<kShape.head_size> sums_[Block::kTiles] = {};
 };
 

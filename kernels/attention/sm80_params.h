@@ -7,7 +7,7 @@
 #include <compare>
 #endif
 
-#include "attention/pass_params.h"
+#include "attention/dq_squares.h"
 #include "attention/schedule.h"
 #include "attention/score_form.h"
 #include "common/rows.h"
@@ -43,6 +43,7 @@ struct SweepShape {
   bool one_stage = false;
   bool paired = false;      // two warps share their own keys, one for dK and one for dV
   bool one_buffer = false;  // there is no room to fetch a stage while another is multiplied
+  bool sums_dq = false;     // such pairs also take dQ's product, so that no kernel owns queries
 
   TS_PORTABLE constexpr Side own_side() const {
     return sweep == Sweep::kKeyGradient || sweep == Sweep::kToKeys ? Side::kKeys : Side::kQueries;
@@ -50,7 +51,8 @@ struct SweepShape {
   TS_PORTABLE constexpr int threads() const { return 32 * warps; }
   TS_PORTABLE constexpr int warp_rows() const { return 16 * warp_tiles; }
   TS_PORTABLE constexpr int sharers() const { return paired ? 2 : 1; }
-  TS_PORTABLE constexpr int own_rows() const { return warps / sharers() * warp_rows(); }
+  TS_PORTABLE constexpr int owners() const { return warps / sharers(); }  // warps or pairs
+  TS_PORTABLE constexpr int own_rows() const { return owners() * warp_rows(); }
   TS_PORTABLE constexpr int stages() const { return one_stage || one_buffer ? 1 : 2; }
 
   // A token has a head row, of Q or K, and a value row, of V or dO.
@@ -84,8 +86,13 @@ struct SweepShape {
     return other_columns() * element_bytes + label_bytes();
   }
   TS_PORTABLE constexpr int64_t shared_bytes(int stage_rows) const {
-    const int handover_bytes = paired ? own_rows() * chunk * element_bytes : 0;  // they come last
-    return own_bytes() + int64_t{stages()} * stage_rows * other_row_bytes() + handover_bytes;
+    return handovers_offset(stage_rows) + (int{paired} + int{sums_dq}) * int64_t{handover_bytes()};
+  }
+
+  // A handover holds a number for each score of a stage. They come last in shared memory.
+  TS_PORTABLE constexpr int handover_bytes() const { return own_rows() * chunk * element_bytes; }
+  TS_PORTABLE constexpr int64_t handovers_offset(int stage_rows) const {
+    return own_bytes() + int64_t{stages()} * stage_rows * other_row_bytes();
   }
 
 #ifndef __CUDACC__
@@ -134,6 +141,7 @@ struct SweepParams {
   StridedRows d_q;
   KeyRows d_keys[2];
   QueryScratch scratch;  // in tiles of one query, with no sums
+  DqSquares dq_squares;
   float scale;
 };
 

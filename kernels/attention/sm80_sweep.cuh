@@ -196,7 +196,7 @@ class Sweeper {
  private:
   TS_DEVICE static int filled(int rows) { return ceil_div<uint32_t>(rows, Walk::kGrain) * Walk::kGrain; }
 
-  TS_DEVICE int first_tile() const { return warp_ / kShape.sharers() * kTiles; }
+  TS_DEVICE int first_tile() const { return (kShape.paired ? warp_ % kShape.owners() : warp_) * kTiles; }
 
   TS_DEVICE static void await_stage() {
     await_copies();

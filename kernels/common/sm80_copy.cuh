@@ -65,12 +65,10 @@ struct RowMover {
     });
   }
 
-  // By way of the shared memory at `through`, which is this warp's alone.
+  // Overwrites rows that only this warp may still be reading.
   template <int kTiles, int kColumns>
-  TS_DEVICE static void store(Accumulator<kColumns> (&sums)[kTiles], uint32_t through,
-                              const HeadRows& destination, int lane_token) {
+  TS_DEVICE static void put(Accumulator<kColumns> (&sums)[kTiles], SharedRows<Element, kColumns> rows) {
     using Layout = Accumulator<kColumns>;
-    const SharedRows<Element, kColumns> rows = {through};
     const auto place = rows.at(Layout::row_in_warp(0), Layout::first_column());
     __syncwarp();
 #pragma unroll
@@ -82,6 +80,14 @@ struct RowMover {
                                                     Layout::column_offset(column)) = pair;
       });
     }
+  }
+
+  // By way of the shared memory at `through`, which is this warp's alone.
+  template <int kTiles, int kColumns>
+  TS_DEVICE static void store(Accumulator<kColumns> (&sums)[kTiles], uint32_t through,
+                              const HeadRows& destination, int lane_token) {
+    const SharedRows<Element, kColumns> rows = {through};
+    put(sums, rows);
     __syncwarp();
     for_each_piece<kTiles * kWarpRows>(
         rows, destination, lane_token, [](uint32_t shared, Piece* global, bool exists) {

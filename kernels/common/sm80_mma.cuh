@@ -55,6 +55,17 @@ TS_DEVICE void add_product(float, float* c, uint4 a, uint2 b) {
   for (int i = 0; i < 4; ++i) c[i] += terms[i];
 }
 
+// For 16 columns of each tile.
+template <class Element, int kTiles, int kColumns>
+TS_DEVICE void add_products(Accumulator<kColumns> (&sums)[kTiles], int first_column, const uint4 (&a)[kTiles],
+                            uint4 b) {
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    add_product(Element{}, sums[tile].values + first_column / 2, a[tile], {b.x, b.y});
+    add_product(Element{}, sums[tile].values + first_column / 2 + 4, a[tile], {b.z, b.w});
+  }
+}
+
 // The dot products of 16 kTiles left rows with kColumns right ones.
 template <class Element, int kDepth, int kTiles, int kColumns>
 TS_DEVICE void multiply_rows(Accumulator<kColumns> (&products)[kTiles], SharedRows<Element, kDepth> left,
@@ -73,14 +84,32 @@ TS_DEVICE void multiply_rows(Accumulator<kColumns> (&products)[kTiles], SharedRo
     for (int tile = 0; tile < kTiles; ++tile)
       a[tile] = load_matrices(left_place.moved(tile * kWarpRows, depth));
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      const uint4 b = load_matrices(right_place.moved(column, depth));
+    for (int column = 0; column < kColumns; column += 16)
+      add_products<Element>(products, column, a, load_matrices(right_place.moved(column, depth)));
+  }
+}
+
+// The dot products, over kDepth rows, of 16 kTiles left columns with kColumns right ones.
+template <int kDepth, class Left, class Right, int kTiles, int kColumns>
+TS_DEVICE void multiply_columns(Accumulator<kColumns> (&products)[kTiles], Left left, int first_left,
+                                Right right, int first_right) {
+  using Element = typename Left::Element;
+  static_assert(sizeof(Element) == 2, "only such matrices can be loaded transposed");
+  const uint32_t lane = lane_index();
+  const auto left_place = left.at(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
+  const auto right_place = right.at(lane % 16, lane / 16 * 8);
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        add_product(Element{}, products[tile].values + column / 2, a[tile], {b.x, b.y});
-        add_product(Element{}, products[tile].values + column / 2 + 4, a[tile], {b.z, b.w});
-      }
-    }
+  for (auto& tile : products) tile = {};
+#pragma unroll
+  for (int depth = 0; depth < kDepth; depth += 16) {
+    uint4 a[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+      a[tile] = load_matrices<true>(left_place.moved(depth, first_left + tile * kWarpRows));
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16)
+      add_products<Element>(products, column, a,
+                            load_matrices<true>(right_place.moved(depth, first_right + column)));
   }
 }
 
@@ -116,11 +145,7 @@ TS_DEVICE void add_weighted_rows(Accumulator<kColumns> (&sums)[kTiles],
         };
         b = {term(0, 0), term(1, 0), term(0, 8), term(1, 8)};
       }
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        add_product(Element{}, sums[tile].values + column / 2, a[tile], {b.x, b.y});
-        add_product(Element{}, sums[tile].values + column / 2 + 4, a[tile], {b.z, b.w});
-      }
+      add_products<Element>(sums, column, a, b);
     }
   }
 }

@@ -4,7 +4,6 @@
 #include "attention/cpu.h"
 #include "attention/decode/gpu.h"
 #include "attention/dispatch.h"
-#include "attention/gpu_arguments.h"
 #include "attention/hopper.h"
 #include "attention/hopper_plan.h"
 #include "attention/warp.h"
@@ -44,12 +43,11 @@ class Explainer {
     return kernel;
   }
 
-  ExplainedKernel at_warp_level(Sweep sweep) const {
-    const warp::Plan plan = warp::plan_for(problem_, sweep);
+  ExplainedKernel at_warp_level(const warp::Plan& plan) const {
     const SweepShape& shape = plan.variant.shape;
     ExplainedKernel kernel = {.backend = "warp-level",
                               .name = plan.variant.spec().name,
-                              .backward = sweep != Sweep::kForward,
+                              .backward = shape.sweep != Sweep::kForward,
                               .own = shape.own_side(),
                               .tile = {kSweepMaskTile, kSweepMaskTile}};
     if (!on_grid()) return tiled(kernel, {});
@@ -93,17 +91,17 @@ std::vector<ExplainedKernel> gpu_kernels(const Problem& problem, bool differenti
   const hopper::Capacity capacity = {device.sm_count, device.l2_bytes};
   const Explainer explainer(problem, cells);
   std::vector kernels = {hopper::serves(problem) ? explainer.on_hopper(Job::kForward, capacity)
-                                                 : explainer.at_warp_level(Sweep::kForward)};
+                                                 : explainer.at_warp_level(warp::forward_plan(problem))};
   if (!differentiable) return kernels;
 
   if (hopper::serves(problem, {.deterministic = deterministic})) {
-    for (const Job job : backward_jobs(hopper::head_shape(problem), score_form(problem), deterministic)) {
+    for (const Job job : hopper::backward_jobs(problem, deterministic, capacity)) {
       const bool alternative = job == Job::kBackward && kernels.back().backward;
       kernels.emplace_back(explainer.on_hopper(job, capacity)).alternative = alternative;
     }
   } else {
-    for (const Sweep sweep : {Sweep::kQueryGradient, Sweep::kKeyGradient})
-      kernels.push_back(explainer.at_warp_level(sweep));
+    for (const warp::Plan& plan : warp::backward_plans(problem, deterministic))
+      kernels.push_back(explainer.at_warp_level(plan));
   }
   return kernels;
 }

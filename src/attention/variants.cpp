@@ -18,8 +18,8 @@ using runtime::concat;
 using Pass = PassVariant::Pass;
 
 std::string_view pass_name(Pass pass) {
-  constexpr std::array<std::string_view, 6> kPasses = {"delta",  "parts",   "dsink",
-                                                       "gather", "keyless", "transpose"};
+  constexpr std::array<std::string_view, 7> kPasses = {"delta",   "parts",     "dsink", "gather",
+                                                       "keyless", "transpose", "round"};
   return kPasses.at(static_cast<std::size_t>(pass));
 }
 
@@ -189,6 +189,10 @@ runtime::KernelSpec PassVariant::spec() const {
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   std::vector<runtime::KernelSpec> specs = warp::kernel_specs(compute_capability);
   std::set<PassVariant> passes = {{.pass = Pass::kDsink, .query_tile = 1}};
+  if (std::ranges::any_of(specs, [](const auto& spec) { return spec.name.ends_with(".dq"); })) {
+    for (const ElementType element : {ElementType::kBFloat16, ElementType::kFloat16})
+      passes.insert({{Pass::kDelta, element, DqSquares::kQueries}, {Pass::kRound, element}});
+  }
   std::set<MainVariant> variants;
   if (compute_capability == 90) {
     constexpr ElementType kUsual = ElementType::kBFloat16;

@@ -68,7 +68,7 @@ struct MainVariant {
 
 // One of the memory-bound kernels around the main ones. What it does not depend on keeps its default.
 struct PassVariant {
-  enum class Pass : std::uint8_t { kDelta, kParts, kDsink, kGather, kKeyless, kTranspose };
+  enum class Pass : std::uint8_t { kDelta, kParts, kDsink, kGather, kKeyless, kTranspose, kRound };
 
   Pass pass;
   std::optional<ElementType> element = std::nullopt;

@@ -1,11 +1,13 @@
 #include "attention/warp.h"
 
 #include <bit>
+#include <optional>
 #include <utility>
 
 #include "attention/gpu_arguments.h"
 #include "attention/variants.h"
 #include "attention/warp_plan.h"
+#include "attention/warp_sums.h"
 #include "runtime/carver.h"
 #include "runtime/check.h"
 
@@ -50,6 +52,23 @@ class RowLayout {
   std::uint64_t offsets_ = 16;
 };
 
+struct BackwardScratch {
+  // Refusals come here, so that a caller meets them when it asks for the workspace.
+  BackwardScratch(runtime::Carver& carver, const Problem& problem, const Gradients& gradients) {
+    require<Unsupported>(
+        !gradients.deterministic || gradients.d_bias == nullptr,
+        "the GPU adds up the bias's gradient in no fixed order, so it cannot be deterministic; the CPU's is");
+    const std::int64_t rows = std::int64_t{problem.batch} * problem.heads * problem.query_length;
+    require<Unsupported>(rows <= kIntMax, "batch x heads x queries is ", rows,
+                         ", but this backward pass takes at most ", kIntMax);
+    terms = carver.take<RowTerms<1>>(rows);
+    if (may_sum_dq(problem, gradients.deterministic)) d_q.emplace(problem, carver);
+  }
+
+  void* terms;
+  std::optional<DqSums> d_q;
+};
+
 class Call {
  public:
   Call(const Problem& problem, const Results& results)
@@ -69,20 +88,18 @@ class Call {
 
   void forward(Stream stream) { launch(plan(Sweep::kForward), stream); }
 
-  void backward(const Gradients& gradients, void* terms, Stream stream) {
+  void backward(const Gradients& gradients, const BackwardScratch& scratch, Stream stream) {
     params_.d_out = like_out(gradients.d_out);
     params_.d_lse = row_values(gradients.d_lse);
     params_.d_q = like_q(gradients.d_q);
     params_.d_keys[0] = like_keys(gradients.d_k, gradients.d_v);
     params_.d_keys[1] = like_keys(gradients.d_extra_k, gradients.d_extra_v);
-    params_.scratch = {terms, nullptr, problem_.heads, problem_.query_length};
-    Plan over_queries = plan(Sweep::kQueryGradient);
-    const Plan over_keys = plan(Sweep::kKeyGradient);
-
-    if (gradients.d_bias != nullptr)
-      start_bias_gradient(static_cast<float*>(gradients.d_bias), over_queries, stream);
-    launch(over_queries, stream);
-    launch(over_keys, stream);
+    params_.scratch = {scratch.terms, nullptr, problem_.heads, problem_.query_length};
+    if (scratch.d_q && is_aligned()) {
+      differentiate_in_one_kernel(*scratch.d_q, stream);
+    } else {
+      differentiate_in_two_kernels(static_cast<float*>(gradients.d_bias), stream);
+    }
     if (gradients.d_sink == nullptr) return;
     runtime::kernel_for(PassVariant{.pass = PassVariant::Pass::kDsink, .query_tile = 1}, device_)
         .launch({.grid = {static_cast<unsigned>(problem_.heads)}, .threads = kPassThreads}, stream,
@@ -90,7 +107,9 @@ class Call {
                             problem_.batch});
   }
 
-  Plan plan(Sweep sweep) const {
+  bool is_aligned() const { return layout_.piece_bytes() == 16; }
+
+  Plan plan(Sweep sweep, bool sums_dq = false) const {
     Tokens tokens = {problem_.batch,      problem_.heads, problem_.query_length,
                      problem_.key_length, problem_.mask,  problem_.neighborhood};
     if (sweep == Sweep::kKeyGradient) {
@@ -105,7 +124,8 @@ class Call {
                       .score_form = score_form(problem_),
                       .biased = problem_.bias != nullptr,
                       .records_maxima = problem_.maxima_block != 0,
-                      .piece_bytes = layout_.piece_bytes()},
+                      .piece_bytes = layout_.piece_bytes(),
+                      .sums_dq = sums_dq},
                      tokens, device_);
   }
 
@@ -113,6 +133,22 @@ class Call {
   StridedRows like_q(const Operand& operand) { return layout_.add(operand, problem_.head_size); }
   StridedRows like_out(const Operand& operand) { return layout_.add(operand, problem_.value_size); }
   KeyRows like_keys(const Operand& k, const Operand& v) { return {like_q(k), like_out(v)}; }
+
+  void differentiate_in_one_kernel(const DqSums& d_q, Stream stream) {
+    const Plan over_keys = plan(Sweep::kKeyGradient, /*sums_dq=*/true);
+    params_.dq_squares = d_q.squares();
+    d_q.open(params_, stream);
+    launch(over_keys, stream);
+    d_q.close(params_, stream);
+  }
+
+  void differentiate_in_two_kernels(float* d_bias, Stream stream) {
+    Plan over_queries = plan(Sweep::kQueryGradient);
+    const Plan over_keys = plan(Sweep::kKeyGradient);
+    if (d_bias != nullptr) start_bias_gradient(d_bias, over_queries, stream);
+    launch(over_queries, stream);
+    launch(over_keys, stream);
+  }
 
   void start_bias_gradient(float* gradient, Plan& plan, Stream stream) {
     constexpr std::int64_t kMostCollectedBytes = 32 << 10;
@@ -136,20 +172,16 @@ class Call {
   SweepParams params_;
 };
 
-// Refusals come here, so that a caller meets them when it asks for the workspace.
-void* carve_terms(runtime::Carver& carver, const Problem& problem, const Gradients& gradients) {
-  require<Unsupported>(
-      !gradients.deterministic || gradients.d_bias == nullptr,
-      "the GPU adds up the bias's gradient in no fixed order, so it cannot be deterministic; the CPU's is");
-  const std::int64_t rows = std::int64_t{problem.batch} * problem.heads * problem.query_length;
-  require<Unsupported>(rows <= kIntMax, "batch x heads x queries is ", rows,
-                       ", but this backward pass takes at most ", kIntMax);
-  return carver.take<RowTerms<1>>(rows);
-}
-
 }  // namespace
 
-Plan plan_for(const Problem& problem, Sweep sweep) { return Call(problem, {}).plan(sweep); }
+Plan forward_plan(const Problem& problem) { return Call(problem, {}).plan(Sweep::kForward); }
+
+std::vector<Plan> backward_plans(const Problem& problem, bool deterministic) {
+  const Call call(problem, {});
+  if (may_sum_dq(problem, deterministic) && call.is_aligned())
+    return {call.plan(Sweep::kKeyGradient, /*sums_dq=*/true)};
+  return {call.plan(Sweep::kQueryGradient), call.plan(Sweep::kKeyGradient)};
+}
 
 void forward(const Problem& problem, const Results& results, Stream stream) {
   Call(problem, results).forward(stream);
@@ -157,14 +189,14 @@ void forward(const Problem& problem, const Results& results, Stream stream) {
 
 std::size_t backward_workspace(const Problem& problem, const Gradients& gradients) {
   runtime::Carver carver;
-  carve_terms(carver, problem, gradients);
+  const BackwardScratch scratch(carver, problem, gradients);
   return carver.bytes();
 }
 
 void backward(const Problem& problem, const Results& results, const Gradients& gradients, Workspace workspace,
               Stream stream) {
   runtime::Carver carver(workspace.data);
-  Call(problem, results).backward(gradients, carve_terms(carver, problem, gradients), stream);
+  Call(problem, results).backward(gradients, {carver, problem, gradients}, stream);
 }
 
 void multiply(const WindowProduct& product, Stream stream) {

@@ -7,7 +7,8 @@
 namespace tilesieve::attention::warp {
 
 // For results and gradients that are aligned as well as the inputs.
-Plan plan_for(const Problem& problem, Sweep sweep);
+Plan forward_plan(const Problem& problem);
+std::vector<Plan> backward_plans(const Problem& problem, bool deterministic);
 
 void forward(const Problem& problem, const Results& results, Stream stream);
 

@@ -57,8 +57,23 @@ int blocks_with(int registers, const SweepShape& shape) {
   return std::max(kSmRegisters / shape.threads() / registers, 1);
 }
 
+// Additions to dQ are in inverse proportion to a block's keys, hence eight warps.
+constexpr SweepShape kSummingDq = {.sweep = Sweep::kKeyGradient,
+                                   .element_bytes = 2,
+                                   .piece_bytes = 16,
+                                   .head_size = DqSquares::kChannels,
+                                   .value_size = DqSquares::kChannels,
+                                   .slices = 1,
+                                   .warps = 8,
+                                   .warp_tiles = 2,
+                                   .chunk = DqSquares::kQueries,
+                                   .resident = 1,
+                                   .paired = true,
+                                   .sums_dq = true};
+
 // From the quickest to the smallest. Two tiles to a warp halve its reads of shared memory, but widen its run.
 std::vector<SweepShape> candidates(const Demand& demand) {
+  if (demand.sums_dq) return {kSummingDq};
   const int element_bytes = runtime::element_bytes(demand.element);
   const int slices = std::max(
       ceil_div(result_columns(demand.sweep, demand.head_size, demand.value_size), kMostResultColumns), 1);
@@ -100,7 +115,7 @@ std::vector<SweepShape> candidates(const Demand& demand) {
 
 runtime::KernelSpec SweepVariant::spec() const {
   const auto& [sweep, element_bytes, piece_bytes, head_size, value_size, slices, warps, warp_tiles, chunk,
-               resident, biased, one_stage, paired, one_buffer] = shape;
+               resident, biased, one_stage, paired, one_buffer, sums_dq] = shape;
   const SweepSpelling words = spell_sweep(sweep);
   const std::string walk = mask == MaskKind::kNeighborhood
                                ? concat("SpanWalk<", rank)
@@ -113,7 +128,7 @@ runtime::KernelSpec SweepVariant::spec() const {
   if (piece_bytes != 16) name += concat(".piece", piece_bytes);
   return {
       .name = concat(name, ".t", shape.own_rows(), 'x', chunk, one_stage ? ".one_stage" : "",
-                     paired ? ".paired" : "", one_buffer ? ".one_buffer" : ""),
+                     paired ? ".paired" : "", one_buffer ? ".one_buffer" : "", sums_dq ? ".dq" : ""),
       .source = concat("#include \"attention/sm80_", words.header, ".cuh\"\n",  //
                        "#include \"masks/dense.h\"\n",                          //
                        "#include \"masks/intervals.h\"\n",                      //
@@ -122,12 +137,19 @@ runtime::KernelSpec SweepVariant::spec() const {
                        "  static constexpr SweepShape kShape = {Sweep{", static_cast<int>(sweep), "}, ",
                        element_bytes, ", ", piece_bytes, ", ", head_size, ", ", value_size, ", ", slices,
                        ", ", warps, ", ", warp_tiles, ", ", chunk, ", ", resident, ", ", biased, ", ",
-                       one_stage, ", ", paired, ", ", one_buffer, "};\n",                   //
+                       one_stage, ", ", paired, ", ", one_buffer, ", ", sums_dq, "};\n",    //
                        "  using Element = ", spell(element).code, ";\n",                    //
                        "  using Walk = ", walk, ", kShape>;\n",                             //
                        "  static constexpr bool kRecordsMaxima = ", records_maxima, ";\n",  //
                        "  static constexpr auto kScoreForm = ScoreForm::", spell(score_form).code, ";\n};\n"),
       .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
+}
+
+bool can_sum_dq(const Demand& demand, int max_shared_bytes) {
+  const auto fills_the_rows = [](int size) { return ceil_div(size, 16) * 16 == DqSquares::kChannels; };
+  return demand.sweep == Sweep::kKeyGradient && demand.mask != MaskKind::kNeighborhood &&
+         runtime::element_bytes(demand.element) == 2 && fills_the_rows(demand.head_size) &&
+         fills_the_rows(demand.value_size) && kSummingDq.shared_bytes(kSummingDq.chunk) <= max_shared_bytes;
 }
 
 SweepVariant variant_for(const Demand& demand, int max_shared_bytes) {
@@ -159,14 +181,18 @@ SweepShape in_one_stage(SweepShape shape, const Demand& demand) {
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   using enum ElementType;
   using enum MaskKind;
+  const int shared_bytes = runtime::max_shared_bytes(compute_capability);
   std::set<SweepVariant> variants;
   const auto add = [&](std::initializer_list<Sweep> sweeps, Demand demand) {
     for (const Sweep sweep : sweeps) {
       demand.sweep = sweep;
       demand.value_size = demand.head_size;
-      SweepVariant variant = variant_for(demand, runtime::max_shared_bytes(compute_capability));
+      SweepVariant variant = variant_for(demand, shared_bytes);
       if (demand.narrow) variant.shape = in_one_stage(variant.shape, demand);
       variants.insert(variant);
+      Demand summing = demand;
+      summing.sums_dq = true;
+      if (can_sum_dq(demand, shared_bytes)) variants.insert(variant_for(summing, shared_bytes));
     }
   };
   const auto fused = {Sweep::kForward, Sweep::kQueryGradient, Sweep::kKeyGradient};

@@ -23,6 +23,7 @@ struct Demand {
   bool biased = false;
   bool records_maxima = false;
   int piece_bytes = 16;
+  bool sums_dq = false;  // only if can_sum_dq
 };
 
 struct SweepVariant {
@@ -37,6 +38,9 @@ struct SweepVariant {
 
   runtime::KernelSpec spec() const;
 };
+
+// Whether a kernel that owns keys can take all five products.
+bool can_sum_dq(const Demand& demand, int max_shared_bytes);
 
 // Throws Unsupported if even the smallest tiles of such wide heads need more shared memory.
 SweepVariant variant_for(const Demand& demand, int max_shared_bytes);

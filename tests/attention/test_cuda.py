@@ -121,6 +121,10 @@ class TestUnderTheSanitizer:
             ),
         )
 
+    def test_heads_that_share_their_keys_and_their_mask(self, gpu_backend):
+        mask = masks.documents([70, 230], device="cuda")
+        self.check(Data(gpu_backend, 300, heads=2, kv_heads=1), mask)
+
     def test_padded_keys_at_head_size_64(self):
         mask = masks.key_padding(lengths=[129, 100], causal=True, device="cuda")
         self.check(Data("cuda", 129, batch=2, size=64, dtype=torch.float16), mask)

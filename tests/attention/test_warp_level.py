@@ -5,7 +5,14 @@ import math
 import pytest
 import torch
 
-from attention.harness import INTERVAL_FORMS, PAIRS, Data, random_bounds
+from attention.harness import (
+    INTERVAL_FORMS,
+    PAIRS,
+    Data,
+    attention_with,
+    deterministic_algorithms,
+    random_bounds,
+)
 from attention.test_layouts import LAYOUTS
 from attention.test_masked import BUILDERS
 from attention.test_pitfalls import check_unseen_keys_have_no_effect
@@ -32,6 +39,25 @@ def test_interval_forms(backend, causal, columns, queries, keys, run):
     data.check_intervals(
         random_bounds(data.generator, 2, 3, queries, keys, causal, columns, run), causal=causal
     )
+
+
+@pytest.mark.parametrize("size", [120, 128])
+@pytest.mark.parametrize(("queries", "keys"), [(520, 520), (65, 650), (650, 257)])
+@pytest.mark.parametrize(("causal", "columns"), INTERVAL_FORMS)
+def test_summed_dq(backend, causal, columns, queries, keys, size):
+    """Query heads that share a KV head share their mask too, so one kernel takes all five products."""
+    data = Data(backend, queries, keys, batch=2, heads=6, kv_heads=2, size=size).with_sink().with_d_lse()
+    data.check_intervals(
+        random_bounds(data.generator, 2, 2, queries, keys, causal, columns, 90), causal=causal
+    )
+
+
+def test_deterministic_gradients_repeat_their_bits(backend):
+    data = Data(backend, 1500, heads=8)
+    with deterministic_algorithms():
+        first = data.check()
+        for _ in range(10):
+            assert all(map(torch.equal, first.values(), data.differentiate(attention_with()).values()))
 
 
 @PAIRS

@@ -108,6 +108,37 @@ TEST_F(AttentionLaunch, EachGradientHasOneOwnerIfTheyMustRepeatOrHeadsAreWide) {
   EXPECT_THAT(launched(on_grid(kLargeWindow, 512)), in_three("sm90_wide", "sm90_wide"));
 }
 
+TEST_F(AttentionLaunch, WarpsSumDqUnlessItMustRepeatOrKeysAreFewOrUnaligned) {
+  const auto causal = [&](int tokens) {
+    Problem problem = on_grid({{{tokens, 1}}}, 128, fake_cuda::kAmpere);
+    problem.mask_kind = MaskKind::kCausal;
+    problem.mask = {tokens, tokens};
+    return problem;
+  };
+  Problem problem = causal(257);
+  EXPECT_THAT(launched(problem), ElementsAre(HasSubstr("sm80_forward"), HasSubstr("delta"),
+                                             HasSubstr("sm80_backward"), HasSubstr("round")));
+  EXPECT_THAT(launched(problem, true), on_warps());
+  EXPECT_THAT(launched(causal(256)), on_warps());
+  problem.v.channel_stride = 8;
+  EXPECT_THAT(launched(problem), on_warps());
+}
+
+TEST(DqSquares, ARunHasOnePlaceForEachSumAndAWarpAddsToOneLine) {
+  std::set<int> places;
+  for (int query = 0; query < DqSquares::kQueries; ++query) {
+    for (int channel = 0; channel < DqSquares::kChannels; ++channel) {
+      const int place = DqSquares::offset(query, channel);
+      const int lane = query % 8 * 4 + channel % 8 / 2;  // that holds it in an accumulator
+      EXPECT_EQ(place, DqSquares::offset(query / 8 * 8, channel / 8 * 8 + channel % 2) + lane);
+      EXPECT_EQ(place % 32, lane);
+      places.insert(place);
+    }
+  }
+  EXPECT_EQ(places.size(), DqSquares::kQueries * DqSquares::kChannels);
+  EXPECT_EQ(*places.rbegin(), places.size() - 1);
+}
+
 TEST_F(AttentionLaunch, MultiplesOfEightAreReadInPlace) {
   for (int size = 8; size <= 128; size += 8) {
     EXPECT_THAT(launched(on_grid(kLargeWindow, size)), on_hopper()) << size;
