@@ -48,6 +48,8 @@ _SUBMODULES = ("compat", "masks", "nn")
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("masks", "nn"):
+            _import_module("tilesieve.torch")  # first, or racing threads take its modules' locks in any order
         if name in _SUBMODULES:
             return _import_module(f"tilesieve.{name}")
         if name in __all__:

@@ -1,7 +1,9 @@
 """Loads the C++ library and tells it where the compiler and the sources are."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ def version() -> str:
 @functools.cache
 def library() -> Any:
     """The functions exported by src/ffi, as attributes."""
-    import tvm_ffi  # slow, because it imports PyTorch where there is one
+    with _driver_left_alone():
+        import tvm_ffi  # slow, because it imports PyTorch where there is one
 
     tvm_ffi.register_error("NotImplementedError", NotImplementedError)
     module = tvm_ffi.load_module(BUNDLE / "libtilesieve.so")
@@ -28,6 +31,19 @@ def toolchain() -> tuple[str, str, str]:
     """NVRTC, the folder of CUDA's headers, and the folder of our sources."""
     nvrtc = os.environ.get("TILESIEVE_NVRTC") or _find_nvrtc()
     return nvrtc, os.environ.get("TILESIEVE_CUDA_INCLUDE") or _find_cuda_headers(), str(BUNDLE)
+
+
+@contextlib.contextmanager
+def _driver_left_alone() -> Iterator[None]:
+    """tvm-ffi asks PyTorch if there is a GPU. Unless NVML answers, no child forked later can use one."""
+    switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    was_set = switch in os.environ
+    os.environ.setdefault(switch, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(switch, None)
 
 
 def _find_nvrtc() -> str:

@@ -1,6 +1,7 @@
 """Scratch memory that outlives a call."""
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -46,7 +47,8 @@ class Workspace:
     @property
     def nbytes(self) -> int:
         """The memory that it holds, on all devices together."""
-        buffers = [each for scratch in self._streams.values() for each in (scratch.buffer, *scratch.outgrown)]
+        streams = list(self._streams.values())  # another thread may add one
+        buffers = [each for scratch in streams for each in (scratch.buffer, *scratch.outgrown)]
         return sum(each.nbytes for each in buffers if each is not None)
 
     @contextlib.contextmanager
@@ -64,3 +66,12 @@ class Workspace:
 
     def __repr__(self) -> str:
         return f"Workspace(nbytes={self.nbytes})"
+
+
+def _renew_locks() -> None:
+    """A thread that held one at a fork is not there to release it."""
+    for workspace in WORKSPACES.values():
+        workspace._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
