@@ -9,7 +9,7 @@
 #   make test-paddle  the Paddle front end, with Paddle's CPU package
 #   make lint         ruff, mypy, clang-format and clang-tidy
 #   make gpu-check    GPU tests and compute-sanitizer, then the benchmark
-#                     [FAMILY=attention] [BENCH_FLAGS=...] [LOGS=build/logs]
+#                     [FAMILY=attention] [STEPS='tests random sanitizers bench'] [BENCH_FLAGS=...] [LOGS=build/logs]
 #   make gpu-check-cpp  examples/cpp against an installation, on the CPU and the GPU
 #   make install      install the C++ library, with no Python in it [PREFIX=/usr/local]
 #   make wheel        build the wheel into dist/
@@ -22,7 +22,7 @@ LOGS ?= build/logs
 FOR_PYTHON ?= 3.12
 GPU_ARCH ?= sm_90a
 PREFIX ?= /usr/local
-export FAMILY BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS PREFIX
+export FAMILY STEPS BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS PREFIX
 
 TASKS = build demo test test-cpp test-paddle lint gpu-check gpu-check-cpp install wheel wheelhouse setup
 

@@ -1,10 +1,12 @@
 import fcntl
 import importlib.util
 import os
+import shlex
 
 import pytest
 import torch
 
+import initcheck
 from backends import GPU_BACKENDS, use
 from distributed.ranks import Ranks
 from tilesieve._native import library
@@ -17,9 +19,11 @@ pytest.register_assert_rewrite(
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
     parser.addoption("--require-paddle", action="store_true", help="fail, rather than skip, without Paddle")
+    parser.addoption("--sanitizer", help="the tool of compute-sanitizer's that this run is under")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "seeded: a random comparison with a reference; see tests/seeds.py")
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError(f"PyTorch {torch.__version__} sees no GPU")
     if config.getoption("--require-paddle") and not importlib.util.find_spec("paddle"):
@@ -32,6 +36,30 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and item.get_closest_marker("seeded"):
+        rerun = f"python -m pytest {shlex.quote(item.nodeid)}"
+        report.sections.append((f"seed {item.callspec.params['seed']}", f"To run this case again: {rerun}"))
+    return report
+
+
+@pytest.fixture
+def under_initcheck(request):
+    return request.config.getoption("--sanitizer") == "initcheck"
+
+
+@pytest.fixture(autouse=True)
+def _leave_scratch_to_initcheck(under_initcheck, monkeypatch):
+    if not under_initcheck:
+        yield
+        return
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    with initcheck.prefilled():
+        yield
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

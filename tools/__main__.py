@@ -66,9 +66,10 @@ def test_paddle() -> None:
 
 def check_gpu() -> None:
     families = gpu_check.chosen_families(os.environ["FAMILY"])
+    steps = gpu_check.chosen_steps(os.environ["STEPS"].split())
     gpu_check.require_gpu()
     setup()
-    gpu_check.check(families, shlex.split(os.environ["BENCH_FLAGS"]), Path(os.environ["LOGS"]))
+    gpu_check.check(families, steps, shlex.split(os.environ["BENCH_FLAGS"]), Path(os.environ["LOGS"]))
 
 
 def fill_wheelhouse() -> None:

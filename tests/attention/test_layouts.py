@@ -40,6 +40,13 @@ LAYOUTS = {
     "expanded_heads": lambda x: x[:, :, :1].expand_as(x),
 }
 
+# These keep each row in one piece, on a boundary of 16 bytes.
+ALIGNED_LAYOUTS = {
+    name: layout
+    for name, layout in LAYOUTS.items()
+    if name.endswith("_first") or name.startswith(("cut", "exp"))
+}
+
 
 @SIZES
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -23,6 +23,7 @@ def framework(device):
     return TorchFramework(torch.device(device))
 
 
+@pytest.mark.sanitize
 def test_counts_are_those_of_the_tiles_with_a_visible_pair(device):
     keep = torch.rand(1, 3, 8, 8, device=device) < 0.7
     mask = masks.blocks(keep, masks.documents([[300, 600], [500, 400]], tokens=1000, device=device))

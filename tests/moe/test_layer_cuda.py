@@ -1,15 +1,20 @@
 """Streams, CUDA graphs and the sanitizers."""
 
+import contextlib
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+import initcheck
 from moe import reference
 from moe.harness import POISON, PRECISIONS, Case, assert_same_state, fp4_under_test, same, tiled_case
+from tilesieve._native import library
 from tilesieve.nn import Workspace
+from tilesieve.torch._expert_parallel import _Trip, served
 
 pytestmark = pytest.mark.gpu
 
@@ -173,6 +178,17 @@ def test_loading_needs_little_more_memory_than_the_packed_weights():
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < 1.15 * packed
 
 
+class Loopback:
+    """The peers of a lone rank, with no NCCL to slow a sanitizer down."""
+
+    size = 1
+
+    @staticmethod
+    def start_exchange(received, sent, _incoming, _outgoing):
+        received.copy_(sent)
+        return mock.Mock()
+
+
 @pytest.mark.sanitize
 class TestUnderTheSanitizer:
     """These allocate at exact sizes, and leave the reference to the CPU, where no sanitizer slows it."""
@@ -182,10 +198,13 @@ class TestUnderTheSanitizer:
         out = case.layer.cuda()(*(each.cuda() for each in case.inputs))
         reference.check(out, case.bounds())
 
-    def test_a_tile(self, gpu_tile):
+    def test_a_tile(self, gpu_tile, under_initcheck):
         _, width = gpu_tile
         quantize = width in (16, 48, 192) or fp4_under_test()
-        self.check(tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=quantize))
+        case = tiled_case("cpu", width, [1, width + 1], hidden=288, inner=96, quantize=quantize)
+        copies_rows_out = under_initcheck and width > 64
+        with initcheck.prefilled(scratch=True) if copies_rows_out else contextlib.nullcontext():
+            self.check(case)
 
     def test_a_sum_split_among_blocks(self, gpu_backend):
         self.check(Case("cpu", 1, experts=2, top_k=1, hidden=2080, inner=32))
@@ -193,6 +212,15 @@ class TestUnderTheSanitizer:
     def test_many_routes(self):
         case = Case("cpu", 0, experts=3, hidden=32, inner=32)
         self.check(case.route(torch.randint(-30, 3, (40, 65), generator=case.generator).clamp(min=-1)))
+
+    def test_tokens_that_travel(self, gpu_backend):
+        case = Case("cpu", 9, hidden=96, inner=32)
+        share = case.layer.to(gpu_backend)._share()
+        x, ids, weights = (each.to(gpu_backend) for each in case.inputs)
+        trip, out = _Trip(Loopback(), ids, share.num_experts, share.input_scales), torch.empty_like(x)
+        results = trip.bring_back(served(share, trip.send(x)))
+        library().moe_padded_combine(out, results, trip.route_tickets, weights)
+        reference.check(out, case.bounds())
 
     def test_packing(self, gpu_backend):
         case = Case(gpu_backend, 0, experts=1, hidden=160, inner=32)

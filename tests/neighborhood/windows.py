@@ -76,13 +76,13 @@ class Grid:
         return torch.full((self.tokens, self.tokens), -1).scatter_(1, keys, entries.masked_fill(~seen, -1))
 
 
-def random_grid(rng, axes, longest):
+def random_grid(rng, axes, longest, widest=math.inf):
     """Dilation groups are mostly uneven, and strides seldom divide anything."""
 
     def axis():
         length = rng.randint(2, longest)
         dilation = rng.choice([1, 1, rng.randint(1, min(length, 5))])
-        window = rng.randint(1, length // dilation)
+        window = rng.randint(1, min(length // dilation, widest))
         return length, window, rng.choice([1, rng.randint(1, window)]), dilation, rng.random() < 0.25
 
     return Grid(*zip(*(axis() for _ in range(axes)), strict=True))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from attention.harness import CYCLES_PER_MILLISECOND
+from norm.calls import Call
 from norm.harness import CLUSTER, LANES, ROW_INPUTS, STREAMED, WARPS, Data, assert_same_bits, strided
 from tilesieve._native import library
 
@@ -157,6 +158,7 @@ def test_a_huge_stride(strides):
     [
         pytest.param("add", 37, 7, id="lanes, one element at a time"),
         pytest.param("poly", 4100, 8, id="lanes, and terms summed in two steps"),
+        pytest.param("gated", 5, 128, id="lanes, gated"),
         pytest.param("rms", 1100, 1288, id="warps, for two rounds"),
         pytest.param("grouped", 9, 1290, id="warps, in narrow pieces, with two sums"),
         pytest.param("rms", 70, 16392, id="clusters, for two rounds"),
@@ -169,3 +171,11 @@ def test_under_the_sanitizer(operator, rows, width):
     data = Data("cuda", operator, rows, width, guard=0)
     data.avoid_the_clamps_edge("cpu")
     data.compare(data.launch(), "cpu")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("operator", ["add", "poly", "grouped"])
+def test_the_operators_under_the_sanitizer(operator):
+    """Unlike the harness, they leave their scratch memory uninitialised."""
+    call = Call("cuda", operator, 37, 128, dtypes=BF16, guard=0)
+    call.compare(call.differentiate(), "cpu")
