@@ -236,7 +236,18 @@ def test_the_cpu_is_deterministic_without_complaint(warn_only):
     usual = data.run(causal=True)
     with deterministic_algorithms(warn_only=warn_only), warnings.catch_warnings():
         warnings.simplefilter("error")
-        torch.testing.assert_close(data.run(causal=True), usual, rtol=0, atol=0)
+        for results in data.run(causal=True), data.differentiate(attention_with(causal=True)):
+            torch.testing.assert_close(results, usual, rtol=0, atol=0)
+
+
+def test_deterministic_mode_does_not_fill_the_results_first():
+    data = Data("cpu", 300, heads=4)
+    with deterministic_algorithms(), torch.profiler.profile(record_shapes=True) as trace:
+        data.differentiate(attention_with(causal=True))
+        control = data.q.new_empty(7, 5)
+    filled = [event.input_shapes[0] for event in trace.events() if event.name == "aten::fill_"]
+    assert list(control.shape) in filled
+    assert list(data.q.shape) not in filled
 
 
 @pytest.mark.gpu

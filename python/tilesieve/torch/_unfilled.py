@@ -11,7 +11,8 @@ def unfilled(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Ten
     if not _would_be_filled(like):
         return like.new_empty(*shape, dtype=dtype)
     result = like.new_empty(0, dtype=dtype)
-    return result.set_(torch.UntypedStorage(math.prod(shape) * result.itemsize, device=like.device), 0, shape)
+    storage = torch.UntypedStorage(math.prod(shape) * result.itemsize, device=like.device)
+    return result.set_(storage).resize_(shape)
 
 
 def _would_be_filled(like: Tensor) -> bool:
