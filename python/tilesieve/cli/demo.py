@@ -1,4 +1,4 @@
-"""`tilesieve demo`: each operator family once, checked and timed."""
+"""`tilesieve demo`: masked attention and the experts, checked and timed."""
 
 import argparse
 from typing import Any
@@ -7,9 +7,9 @@ from typing import Any
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "demo",
-        help="run each operator once, checked and timed",
-        description="Run each operator on the best device present. "
-        "Prints its time beside PyTorch's, and its error against float64.",
+        help="run attention and the experts once, checked and timed",
+        description="Run masked attention and the experts, on a Hopper GPU if there is one, else on the CPU. "
+        "Prints the time of each beside PyTorch's, and its error against float64.",
     )
     parser.set_defaults(run=run)
 
