@@ -14,7 +14,11 @@ struct Accumulator {
   static constexpr int kColumns = kColumnCount;
   static constexpr int kOwnColumns = kColumns / 4;
 
+#if __CUDACC_VER_MAJOR__ < 13  // which serialises every wgmma if one starts from undefined registers
+  float values[2 * kOwnColumns] = {};
+#else
   float values[2 * kOwnColumns];
+#endif
 
   TS_DEVICE static int row_in_warp(int row) { return lane_index() / 4 + 8 * row; }
   TS_DEVICE static int first_column() { return 2 * (lane_index() % 4); }

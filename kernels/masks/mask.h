@@ -111,7 +111,8 @@ concept AttentionMask =
       mask.key(/*key_tile=*/i, /*slot=*/i);
       mask.hidden_queries(key, /*query_tile=*/i, /*first_slot=*/i);
 
-      // True for a real key that no query sees. Its K and V may hold anything, NaN included.
+      // True for a real key that no query sees. Its K and V may hold anything, NaN included. Only a mask
+      // that stores keys, or lies on a grid, may have such keys.
       mask.unseen(key);
 
       // If true, a tile's Keys are an array at stored_keys(key_tile), which kernels stage in shared memory.
