@@ -4,19 +4,16 @@
 #include <cmath>
 #include <limits>
 
-#include "masks/check.h"
+#include "masks/prepared.h"
 #include "runtime/check.h"
 
 namespace tilesieve::attention {
 namespace {
 
-using runtime::data;
 using runtime::require;
 using runtime::shape;
 using runtime::size;
 using runtime::stride;
-
-constexpr std::size_t kAlignment = 16;  // of a mask's storage
 
 Operand checked_like_out(NamedTensor given, const Problem& problem, Access access) {
   return TensorChecks(problem).operand(
@@ -52,12 +49,7 @@ MaskParams checked_mask(const Mask& mask, const Problem& problem) {
           problem.query_length, " and k has ", problem.key_length);
   require(storage.device == problem.device, "mask is on ", storage.device, ", but must be on q's device, ",
           problem.device);
-  const std::int64_t words = mask_words(mask.query_length, mask.key_length);
-  require(storage.dtype == runtime::kInt32 && storage.ndim == 3 && size(storage, 2) == words,
-          "mask's storage is ", storage.dtype, " ", shape(storage), ", but must be int32 [batch, heads, ",
-          words, "]");
-  require(runtime::is_contiguous(storage) && runtime::is_aligned(data(storage), kAlignment),
-          "mask's storage must be contiguous and aligned to ", kAlignment, " bytes");
+  masks::check_storage(mask);
 
   const std::int64_t batch = size(storage, 0);
   const std::int64_t heads = size(storage, 1);

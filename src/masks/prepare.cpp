@@ -5,6 +5,7 @@
 #include "masks/check.h"
 #include "masks/cpu.h"
 #include "masks/gpu.h"
+#include "masks/prepared.h"
 #include "masks/values.h"
 #include "runtime/check.h"
 

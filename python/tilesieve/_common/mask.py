@@ -64,6 +64,13 @@ class PreparedMask:
         )
 
 
+def operands_of(mask: PreparedMask | None) -> tuple[tuple[Tensor | None, Tensor | None], tuple[int, int]]:
+    """The tensors and the lengths, as the library takes them."""
+    if mask is None:
+        return (None, None), (0, 0)
+    return (mask._storage, mask._blocks), (mask.query_length, mask.key_length)
+
+
 def distinct_masks(storage: Tensor, blocks: Tensor | None) -> tuple[int, int]:
     """The batch entries and heads that the two together tell apart."""
     batch, heads, _ = storage.shape

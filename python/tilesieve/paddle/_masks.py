@@ -5,7 +5,7 @@ from typing import Any
 from paddle import Tensor
 
 from tilesieve._common.dialect import type_name
-from tilesieve._common.mask import PreparedMask, expand, prepare
+from tilesieve._common.mask import PreparedMask, expand, operands_of, prepare
 from tilesieve.paddle._dialect import PADDLE
 from tilesieve.paddle._operands import ascending
 
@@ -23,12 +23,9 @@ def build(name: str, description: tuple[Any, ...], device: Any) -> Tensor:
 
 
 def mask_operands(mask: object) -> tuple[tuple[Tensor | None, Tensor | None], tuple[int, int]]:
-    """The tensors and the lengths, as the library takes them."""
-    if mask is None:
-        return (None, None), (0, 0)
-    if not isinstance(mask, Mask):
+    if mask is not None and not isinstance(mask, Mask):
         raise TypeError(
             f"mask is a {type_name(mask)}, but without a group must be None or come from "
             "tilesieve.paddle.masks"
         )
-    return (mask._storage, mask._blocks), (mask.query_length, mask.key_length)
+    return operands_of(mask)

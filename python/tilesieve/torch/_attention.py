@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
+from tilesieve._common.mask import operands_of
 from tilesieve.torch._library import library_for
 from tilesieve.torch._masks import Mask
 from tilesieve.torch._operands import (
@@ -127,16 +128,11 @@ def attention(
             group, (q, k, v, sink), mask, causal=causal, scale=scale, softcap=softcap, **unserved
         )
         return (out, lse) if return_lse else out
-    if mask is None:
-        mask_tensors: tuple[Tensor | None, Tensor | None] = None, None
-        mask_lengths = 0, 0
-    elif isinstance(mask, Mask):
-        mask_tensors = mask._storage, mask._blocks
-        mask_lengths = mask.query_length, mask.key_length
-    else:
+    if mask is not None and not isinstance(mask, Mask):
         raise TypeError(
             f"mask is a {type(mask).__name__}, but without a group must be None or come from tilesieve.masks"
         )
+    mask_tensors, mask_lengths = operands_of(mask)
     q, k, v, sink = attention_operands(q, k, v, sink)
     factors = descale_tensors(descale, q)
     out, lse, maxima = _call(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, overload
 import torch
 from torch import Tensor
 
+from tilesieve._common.mask import operands_of
 from tilesieve._common.mask_arguments import Window, window_sides
 from tilesieve.torch._library import library_for
 from tilesieve.torch._masks import Mask
@@ -87,14 +88,9 @@ def decode_attention(
         scale: As in `attention`, like `sink`, `softcap` and `return_lse`.
         workspace: A `tilesieve.nn.Workspace` to take scratch memory from, instead of PyTorch's allocator.
     """
-    if mask is None:
-        mask_tensors: tuple[Tensor | None, Tensor | None] = None, None
-        mask_lengths = 0, 0
-    elif isinstance(mask, Mask):
-        mask_tensors = mask._storage, mask._blocks
-        mask_lengths = mask.query_length, mask.key_length
-    else:
+    if mask is not None and not isinstance(mask, Mask):
         raise TypeError(f"mask is a {type(mask).__name__}, but must be None or come from tilesieve.masks")
+    mask_tensors, mask_lengths = operands_of(mask)
     for name, x in ("q", q), ("k", k), ("v", v):
         require_tensor(name, x)
     for name, optional in ("sink", sink), ("lengths", lengths), ("page_table", page_table):

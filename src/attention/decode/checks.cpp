@@ -4,6 +4,7 @@
 #include <array>
 
 #include "attention/checks.h"
+#include "masks/check.h"
 #include "runtime/check.h"
 #include "runtime/host_tensor.h"
 
@@ -75,14 +76,12 @@ Call checked_paged(const TensorChecks& checks, AttentionInputs inputs, const Ten
 }
 
 void narrow(Reach& reach, const masks::Window& window) {
-  const auto narrow_side = [&](int& distance, const char* name, masks::Window::Side side) {
-    if (!side) return;
-    require(*side >= 1, window.left == window.right ? "window" : name, " is ", *side,
-            ", but must be at least 1");
-    distance = static_cast<int>(std::min<std::int64_t>(distance, *side));
+  masks::check_window(window);
+  const auto narrowed = [](int distance, masks::Window::Side side) {
+    return static_cast<int>(std::min<std::int64_t>(distance, side.value_or(distance)));
   };
-  narrow_side(reach.left, "window's left side", window.left);
-  narrow_side(reach.right, "window's right side", window.right);
+  reach.left = narrowed(reach.left, window.left);
+  reach.right = narrowed(reach.right, window.right);
 }
 
 }  // namespace
