@@ -2,7 +2,9 @@
 
 import gc
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -66,6 +68,13 @@ def _notes(row: Row) -> list[str]:
         errors = ", ".join(f"{name} {error:.1e}" for name, error in row["errors"].items())
         notes.append(f"  WRONG RESULT: {errors}")
     return notes
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    print(f"Compiling took {time.perf_counter() - start:.0f} s.")
 
 
 def record(results: Results, rows: Iterable[Row], output: Path | None, *, complete: bool) -> bool:

@@ -1,6 +1,5 @@
 """`tilesieve bench attention`."""
 
-import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from tilesieve.bench._attention.fp8 import measure_fp8
 from tilesieve.bench._attention.measure import measure
 from tilesieve.bench._machine import describe
 from tilesieve.bench._results import Results, Row
-from tilesieve.bench._run import record, select, select_peers
+from tilesieve.bench._run import compiling, record, select, select_peers
 
 
 def _row(case: Case | DecodeCase, peers: Collection[str]) -> Row:
@@ -30,9 +29,8 @@ def run(patterns: Collection[str], peer_names: Collection[str] | None, output: P
     chosen, complete = select(known, patterns, peers, machine)
 
     def rows() -> Iterator[Row]:
-        start = time.perf_counter()
-        compile_ahead(chosen, flex="flex" in peers)
-        print(f"Compiling took {time.perf_counter() - start:.0f} s.")
+        with compiling():
+            compile_ahead(chosen, flex="flex" in peers)
         print("Case; forward, then backward: ms (TFLOP/s) and speed-ups; error against float64", flush=True)
         yield from (_row(case, peers) for case in chosen)
 

@@ -1,6 +1,5 @@
 """`tilesieve bench models`."""
 
-import time
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from tilesieve.bench._models.ahead import compile_ahead
 from tilesieve.bench._models.cases import cases
 from tilesieve.bench._models.measure import PEERS, measure
 from tilesieve.bench._results import Results, Row
-from tilesieve.bench._run import collecting_between, record, select, select_peers
+from tilesieve.bench._run import collecting_between, compiling, record, select, select_peers
 
 
 def run(patterns: Collection[str], peer_names: Collection[str] | None, output: Path | None) -> bool:
@@ -19,9 +18,8 @@ def run(patterns: Collection[str], peer_names: Collection[str] | None, output: P
     chosen, complete = select(cases(), patterns, peers, machine)
 
     def rows() -> Iterator[Row]:
-        start = time.perf_counter()
-        compile_ahead(chosen, peers)
-        print(f"Compiling took {time.perf_counter() - start:.0f} s.")
+        with compiling():
+            compile_ahead(chosen, peers)
         print("Case; each arrangement's ms, and its difference from eager PyTorch", flush=True)
         yield from collecting_between(partial(measure, peers=peers), chosen)
 

@@ -1,6 +1,5 @@
 """`tilesieve bench moe`."""
 
-import time
 from collections.abc import Collection, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +10,7 @@ from tilesieve.bench._moe.measure import CONTENDERS, measure
 from tilesieve.bench._moe.ours import compile_ahead
 from tilesieve.bench._moe.weights import Weights
 from tilesieve.bench._results import Results, Row
-from tilesieve.bench._run import record, select, select_peers
+from tilesieve.bench._run import compiling, record, select, select_peers
 
 _PEERS = dict.fromkeys(entry.peer for entry in CONTENDERS.values() if entry.peer)
 
@@ -22,9 +21,8 @@ def run(patterns: Collection[str], peer_names: Collection[str] | None, output: P
     chosen, complete = select(cases(), patterns, peers, machine)
 
     def rows() -> Iterator[Row]:
-        start = time.perf_counter()
-        compile_ahead(chosen)
-        print(f"Compiling took {time.perf_counter() - start:.0f} s.")
+        with compiling():
+            compile_ahead(chosen)
         print("Case; microseconds for the whole layer / for its two GEMMs", flush=True)
         for model, members in groupby(chosen, lambda case: case.model):
             weights = Weights(model)

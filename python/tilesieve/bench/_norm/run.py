@@ -1,6 +1,5 @@
 """`tilesieve bench norm`."""
 
-import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from tilesieve.bench._norm.ahead import compile_ahead
 from tilesieve.bench._norm.cases import cases
 from tilesieve.bench._norm.measure import PEERS, measure
 from tilesieve.bench._results import Results, Row
-from tilesieve.bench._run import collecting_between, record, select, select_peers
+from tilesieve.bench._run import collecting_between, compiling, record, select, select_peers
 
 
 def run(patterns: Collection[str], peer_names: Collection[str] | None, output: Path | None) -> bool:
@@ -21,9 +20,8 @@ def run(patterns: Collection[str], peer_names: Collection[str] | None, output: P
     chosen, complete = select(cases(), patterns, peers, machine)
 
     def rows() -> Iterator[Row]:
-        start = time.perf_counter()
-        compile_ahead(chosen, peers)
-        print(f"Compiling took {time.perf_counter() - start:.0f} s.")
+        with compiling():
+            compile_ahead(chosen, peers)
         print("Case; forward / backward: TB/s, share of a copy and speed-ups; worst error", flush=True)
         yield from collecting_between(lambda case: measure(case, peers), chosen)
 
