@@ -2,9 +2,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <numeric>
 
+#include "example_masks.h"
 #include "mask_fixtures.h"
 #include "masks/dense.h"
 
@@ -181,6 +183,32 @@ TYPED_TEST(MaskContract, ArbitraryIntervalsAreSafe) {
   TestFixture::for_seeds(120, [](Random& random) {
     TestFixture::check_intervals(arbitrary_mask(random, 900), Tightness::kSafe);
   });
+}
+
+TYPED_TEST(MaskContract, LogSparseIsSafe) {
+  TestFixture::for_seeds(20, [](Random& random) {
+    const int tokens = random.length(1200);
+    const LogSparseMask<TypeParam::value, 128> mask({tokens, tokens, nullptr, 0, 0, 1}, 0, 0);
+    const auto visible = [](int query, int key) {
+      return query == key || (query > key && std::has_single_bit(static_cast<unsigned>(query - key)));
+    };
+    Contract(mask, visible, Tightness::kSafe).check();
+  });
+}
+
+TEST(LogSparseMask, SkipsTheTilesBetweenTwoDistances) {
+  const LogSparseMask<128, 128> mask({1024, 1024, nullptr, 0, 0, 1}, 0, 0);
+  EXPECT_EQ(mask.cover(3, 0), Cover::kHidden);
+}
+
+TEST(ChunkRule, ShowsAKeyToTheRestOfItsChunk) {
+  constexpr int kTokens = 30;
+  for (int key = 0; key < kTokens; ++key) {
+    const KeyBounds bounds = masks::ChunkRule{7}({0, 0, key, kTokens, kTokens});
+    const uint32_t hidden = bounds.upper.bits(0) | bounds.lower.bits(0);
+    for (int query = 0; query < kTokens; ++query)
+      EXPECT_EQ((hidden >> query & 1U) == 0, query >= key && query / 7 == key / 7) << query << ", " << key;
+  }
 }
 
 TEST(IntervalMask, ReadsThePlaneOfItsBatchEntryAndHead) {
