@@ -7,7 +7,7 @@ from tilesieve.bench import _machine
 
 def run_without_a_gpu(monkeypatch, folder):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(_machine, "served_gpu", lambda: None)
+    monkeypatch.setattr(_machine, "usable_gpu", lambda: None)
 
 
 def use_cases(monkeypatch, run, *cases):

@@ -162,6 +162,17 @@ def test_the_demo_names_its_device_and_prints_both_times_and_the_error(capsys):
     assert 0 < float(error[1]) < 1e-5
 
 
+def test_the_demo_takes_a_gpu_that_the_benchmark_does_not(monkeypatch, capsys):
+    monkeypatch.setattr("tilesieve.bench._machine.usable_gpu", lambda: "NVIDIA A100")
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (8, 0))
+    for family in ("_attention", "_moe"):
+        monkeypatch.setattr(f"tilesieve.bench.{family}.demo.demo", lambda device: (device, True))
+    assert main(["demo"]) == 0
+    heading, *devices = capsys.readouterr().out.splitlines()
+    assert "A100" in heading
+    assert devices == ["cuda", "cuda"]
+
+
 @pytest.mark.usefixtures("wrong_scale")
 def test_the_demo_fails_on_a_wrong_result(capsys):
     assert main(["demo"]) == 1

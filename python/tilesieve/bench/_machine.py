@@ -22,15 +22,23 @@ from tilesieve.bench._results import Machine
 ARCHITECTURE = "sm_90a"
 
 
-def served_gpu() -> str | None:
+def usable_gpu() -> str | None:
     """The name of the current GPU, if there is one and Tilesieve has kernels for it."""
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
         return torch.cuda.get_device_name()
     return None
 
 
+def served_gpu() -> str | None:
+    """The same, if it is a Hopper: the benchmark's cases and goals are sized for those."""
+    gpu = usable_gpu()
+    return gpu if gpu and torch.cuda.get_device_capability() == (9, 0) else None
+
+
 def compile_kernels(patterns: Collection[str]) -> None:
     """Fill the disk cache, in parallel, with the kernels whose names match."""
+    if usable_gpu() != served_gpu():
+        return  # another architecture's are compiled on first use
     specs = [spec for spec in kernel_specs(ARCHITECTURE) if any(fnmatchcase(spec.name, p) for p in patterns)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         list(threads.map(compile_kernel, specs, repeat(ARCHITECTURE)))

@@ -24,7 +24,9 @@ def kernel_patterns(case: Case | DecodeCase) -> list[str]:
         kernels = [f"attention_forward.{dtype}.{head}.{kind}" for dtype in ("fp8", "bf16")]
         passes = ["attention_transpose"]
     else:
-        jobs = ["forward", "d[qkv]*"] if case.deterministic or size > 128 else ["forward"]
+        jobs = (
+            ["forward", "d[qkv]*"] if case.deterministic or size > 128 or kind == "intervals" else ["forward"]
+        )
         kernels = [f"attention_{job}.bf16.{head}.{kind}" for job in jobs]
         passes = ["attention_delta.bf16.q*[0-9]", "attention_parts.bf16"]
         if size <= 128:
