@@ -11,7 +11,6 @@ namespace tilesieve::attention {
 namespace {
 
 using runtime::require;
-using runtime::shape;
 using runtime::size;
 using runtime::stride;
 
