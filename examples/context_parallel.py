@@ -42,6 +42,10 @@ def main() -> None:
         "--cpu", action="store_true", help="use gloo on the CPU, not NCCL on a GPU for each rank"
     )
     arguments = parser.parse_args()
+    if "LOCAL_RANK" not in os.environ:
+        parser.error("start this with torchrun, as --help shows")
+    if not arguments.cpu and torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+        parser.error(f"each rank needs a GPU, and PyTorch finds {torch.cuda.device_count()}; try --cpu")
     tokens = arguments.tokens
 
     device = torch.device("cpu" if arguments.cpu else f"cuda:{os.environ['LOCAL_RANK']}")
