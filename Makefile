@@ -7,6 +7,7 @@
 #                     Python files and kernels are read live, so only host C++ needs a rebuild
 #   make test-cpp     the C++ tests alone, then examples/cpp against an installation; GTEST_FILTER='Mask*' picks tests
 #   make test-paddle  the Paddle front end, with Paddle's CPU package
+#   make test-sanitized  the C++ tests and the operators' CPU tests under ASan and UBSan [TESTS=tests/masks]
 #   make lint         ruff, mypy, clang-format and clang-tidy
 #   make gpu-check    GPU tests and compute-sanitizer, then the benchmark
 #                     [FAMILY=attention] [STEPS='tests random sanitizers bench'] [BENCH_FLAGS=...] [LOGS=build/logs]
@@ -22,9 +23,9 @@ LOGS ?= build/logs
 FOR_PYTHON ?= 3.12
 GPU_ARCH ?= sm_90a
 PREFIX ?= /usr/local
-export FAMILY STEPS BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS PREFIX
+export FAMILY STEPS BENCH_FLAGS LOGS FOR_PYTHON GPU_ARCH KERNELS PREFIX TESTS
 
-TASKS = build demo test test-cpp test-paddle lint gpu-check gpu-check-cpp install wheel wheelhouse setup
+TASKS = build demo test test-cpp test-paddle test-sanitized lint gpu-check gpu-check-cpp install wheel wheelhouse setup
 
 .PHONY: $(TASKS)
 .NOTPARALLEL:

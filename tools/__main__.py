@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools import cpp_package, environment, gpu_check, lint, native, wheelhouse
+from tools import cpp_package, environment, gpu_check, host_sanitizers, lint, native, wheelhouse
 from tools.environment import CPUS, PYTHON, ROOT, run
 
 
@@ -58,6 +58,11 @@ def test() -> None:
     run(PYTHON, "-m", "pytest", f"--numprocesses={min(CPUS, gpu_check.MAX_WORKERS)}", "--dist=worksteal")
 
 
+def test_sanitized() -> None:
+    install_test_tools()
+    host_sanitizers.check(shlex.split(os.environ["TESTS"]))
+
+
 def test_paddle() -> None:
     setup()
     environment.install("paddle")
@@ -87,6 +92,7 @@ TASKS = {
     "test": test,
     "test-cpp": test_cpp,
     "test-paddle": test_paddle,
+    "test-sanitized": test_sanitized,
     "wheel": lambda: native.build_wheel(ROOT / "dist"),
     "wheelhouse": fill_wheelhouse,
 }

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from tools import environment
 from tools.environment import BUILD, CPUS, PROJECT, PYTHON, ROOT, output, pip, pip_install, run
 
 TREE = BUILD / "native"
+_RELEASE = ("-DCMAKE_BUILD_TYPE=Release",)
 # Kept out of .venv, where their CUDA headers could shadow those that match PyTorch's NVRTC.
 HEADERS = BUILD / "requirements"
 _REQUIRES: list[str] = PROJECT["build-system"]["requires"]
@@ -39,29 +41,33 @@ def _build_variables() -> dict[str, str]:
     }
 
 
-def configure() -> None:
+def configure(tree: Path = TREE, flavour: Sequence[str] = _RELEASE) -> None:
     _install_requirements()
     definitions = (
-        "-DCMAKE_BUILD_TYPE=Release",
+        *flavour,
         "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
         "-DTILESIEVE_TESTS=ON",
         f"-DPython_EXECUTABLE={PYTHON}",
     )
-    output("cmake", "-S", ROOT, "-B", TREE, "-GNinja", *definitions, **_build_variables())
+    output("cmake", "-S", ROOT, "-B", tree, "-GNinja", *definitions, **_build_variables())
 
 
-def compile_target(target: str) -> None:
-    configure()
-    run("cmake", "--build", TREE, "--target", target, **_build_variables())
+def compile_target(target: str, tree: Path = TREE, flavour: Sequence[str] = _RELEASE) -> None:
+    configure(tree, flavour)
+    run("cmake", "--build", tree, "--target", target, **_build_variables())
+
+
+def link_bundle(tree: Path, package: Path) -> None:
+    (tree / "bundle" / "version").write_text(output(PYTHON, "-m", "setuptools_scm"))
+    link = package / "_bundle"
+    link.unlink(missing_ok=True)
+    link.symlink_to(os.path.relpath(tree / "bundle", package))
 
 
 def build() -> None:
     """Build the library, and make .venv import the package from the checkout."""
     compile_target("tilesieve")
-    (TREE / "bundle" / "version").write_text(output(PYTHON, "-m", "setuptools_scm"))
-    link = ROOT / "python" / "tilesieve" / "_bundle"
-    link.unlink(missing_ok=True)
-    link.symlink_to(os.path.relpath(TREE / "bundle", link.parent))
+    link_bundle(TREE, ROOT / "python" / "tilesieve")
     environment.import_package_from(ROOT / "python")
 
 

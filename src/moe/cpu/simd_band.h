@@ -98,7 +98,8 @@ class SimdBand {
     for (int lane = 0; lane < kLanes; ++lane) tiny[lane] = code_field(codes[lane], field);
     const auto halves = __builtin_bit_cast(Halves, tiny);
     const Halves size = halves & 0x01c0;
-    const Halves offset = (size < 0x80 ? size : 0x80) * 251;
+    const Halves capped = size < 0x80 ? size : 0x80;  // apart, or GCC's UBSan checks the uncapped product
+    const Halves offset = capped * 251;
     return __builtin_bit_cast(Words, halves + (offset < 126 << 7 ? offset : 126 << 7));
   }
 
