@@ -142,6 +142,9 @@ class TestUnderTheSanitizer:
     def test_enough_queries_for_spare_warps_to_finish_dq(self):
         self.check(Data("cuda", 513, 129))
 
+    def test_enough_keys_for_the_warp_level_kernel_to_sum_dq(self, gpu_backend):
+        self.check(Data(gpu_backend, 130, 300, heads=2, kv_heads=1), causal=True)
+
     def test_one_query(self):
         self.check(Data("cuda", 1, 257, size=64, dtype=torch.float16))
 

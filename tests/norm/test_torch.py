@@ -102,7 +102,10 @@ def test_inductor_over_a_transposed_input(device):
 @pytest.mark.parametrize(
     "trace",
     [
-        torch.jit.trace,
+        pytest.param(
+            lambda module, inputs: torch.jit.trace(module, inputs),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has dropped it"),
+        ),
         lambda module, inputs: make_fx(module)(*inputs),
         lambda module, inputs: torch.export.export(module, inputs).module(),
     ],

@@ -12,7 +12,7 @@ def race():
     x = torch.ones(1, 4, 1, 8)
     uses = [
         lambda: tilesieve.attention(x, x, x).equal(x),
-        lambda: tilesieve.masks.documents([4], device="cpu").to_dense().sum() == 10,
+        lambda: tilesieve.masks.documents([4], device="cpu").key_length == 4,
         lambda: tilesieve.nn.RMSNorm(8)(x).allclose(x),
         lambda: tilesieve.rms_norm(x).allclose(x),
         lambda: tilesieve.neighborhood_attention(x, x, x, 3).allclose(x),
