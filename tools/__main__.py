@@ -66,7 +66,7 @@ def test_sanitized() -> None:
 def test_paddle() -> None:
     setup()
     environment.install("paddle")
-    run(PYTHON, "-m", "pytest", "tests/paddle_front", "--require-paddle")
+    run(PYTHON, "-m", "pytest", "tests/paddle_front", "tests/docs/test_paddle_blocks.py", "--require-paddle")
 
 
 def check_gpu() -> None:

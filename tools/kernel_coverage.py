@@ -22,9 +22,7 @@ _OWNERS = {
 }
 # Their few variants differ in their code, so each counts. For the others, any dtype, size and mask will do.
 _EVERY_VARIANT = ("mask_", "moe_")
-_LOADED = re.compile(
-    r"tilesieve: (\S+) for sm_\w+ (?:compiled|read from).*?entry function '(\w+)'", re.DOTALL
-)
+_LOADED = re.compile(r"tilesieve: (\S+) for sm_\w+ (?:compiled|read from)")
 
 
 class Kernel(NamedTuple):
@@ -57,7 +55,12 @@ def listed(architecture: str) -> set[Kernel]:
 
 def unreached(kernels: set[Kernel], log: str) -> list[Kernel]:
     """`log` is the output of programs that ran with `RECORDING`."""
-    loaded = {(_counted_name(name), symbol) for name, symbol in _LOADED.findall(log)}
+    _, *parts = _LOADED.split(log)
+    loaded = {
+        (_counted_name(name), symbol)
+        for name, report in zip(parts[::2], parts[1::2], strict=True)
+        for symbol in re.findall(r"entry function '(\w+)'", report)  # a header may define several
+    }
 
     def is_loaded(kernel: Kernel) -> bool:
         mangled = f"{len(kernel.function)}{kernel.function}"

@@ -25,12 +25,12 @@ def test_every_kernel_in_the_sources_is_required_on_hopper_and_has_a_family():
 def test_only_a_kernel_that_was_loaded_counts_as_reached(monkeypatch, capfd):
     for name, value in kernel_coverage.RECORDING.items():
         monkeypatch.setenv(name, value)
-    specs = [spec for spec in kernel_specs("sm_90a") if spec.name in ("mask_expand", "attention_keyless")]
+    specs = [spec for spec in kernel_specs("sm_90a") if spec.name in ("mask_expand", "moe_plan_rows")]
     for spec in specs:
         compile_kernel(spec, "sm_90a")
     kernels = listed("sm_90a")
     reached = kernels - set(kernel_coverage.unreached(kernels, capfd.readouterr().err))
-    assert reached == {("mask_expand", "expand_pairs"), ("attention_keyless", "attention_keyless")}
+    assert reached == {("mask_expand", "expand_pairs"), ("moe_plan_rows", "plan_rows")}
 
 
 def reports(*kernels, total=None):
