@@ -137,7 +137,11 @@ class PairedKeySums {
       const auto pair = [&](int first) { return pack_pair<Element>(run[first], run[first + 1]); };
       slot(i / kRuns, i % kRuns) = {pair(0), pair(2), pair(4), pair(6)};
     }
+#ifdef TILESIEVE_DEBUG  // racecheck loses count if a warp that only arrived reaches the stage's barrier first
+    barrier().sync();
+#else
     barrier().arrive();
+#endif
   }
 
   TS_DEVICE void take_over(Scores& scores) const {
