@@ -154,9 +154,12 @@ struct Feed {
     }
   }
 
+  TS_DEVICE void await_heads(uint32_t step) { head_ring.wait(step, "the others' heads"); }
+  TS_DEVICE Visit visit(uint32_t step) const { return visits[step % kShape.head_stages].from_lane(0); }
+
   TS_DEVICE Visit receive_heads(uint32_t step) {
-    head_ring.wait(step, "the others' heads");
-    return visits[step % kShape.head_stages].from_lane(0);
+    await_heads(step);
+    return visit(step);
   }
 
  private:

@@ -34,6 +34,11 @@ struct Sm90Forward {
       kConsumers == 2 && Config::kScoreForm == ScoreForm::kScaled && kSize <= 128 && !Config::kMaxima;
   static constexpr bool kHasOutboxes = kSize <= 128;
 
+  // A visit is read under its products, unless it says which of the tile's keys they take.
+  static constexpr bool kIsNarrow = Config::kWidth < Own::kOtherRows;
+  // At this size a warpgroup's own step is the critical path, and waiting for a turn only lengthens it.
+  static constexpr bool kTakesTurns = !kQueryInRegisters || kSize < 128 || kIsNarrow;
+
   static constexpr int kQueryStages = kQueryInRegisters || kSize > 64 ? 1 : 2;
   static constexpr int kStages = kSize > 64 ? 2 : 4;
   static constexpr FeedShape kFeedShape = {.head_columns = kHeadSize,
@@ -65,7 +70,8 @@ struct Sm90Forward {
       if (!receive_query()) return;
       turns().begin();
 
-      receive_key();
+      feed_.await_heads(step_);
+      read_visit();
       turns().await();
       start_scores();
       turns().pass();
@@ -84,12 +90,14 @@ struct Sm90Forward {
           ++item_;
           if (!receive_query()) return finish(first_value, accumulate);
         }
-        receive_key();
+        feed_.await_heads(step_);
+        if constexpr (kIsNarrow) read_visit();
 
         turns().await();
         start_scores();
         start_output(first_value, accumulate);
         turns().pass();
+        if constexpr (!kIsNarrow) read_visit();
 
         float output_scale[2];
         if (new_item) close_previous_item(output_scale);
@@ -113,7 +121,9 @@ struct Sm90Forward {
    private:
     TS_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
     TS_DEVICE int first_row() const { return Own::first_block_row() + warp_ * kWarpRows; }
-    TS_DEVICE Turns<kConsumers> turns() const { return {kOnGrid ? unhoisted(warpgroup()) : warpgroup()}; }
+    TS_DEVICE Turns<kConsumers, kTakesTurns> turns() const {
+      return {kOnGrid ? unhoisted(warpgroup()) : warpgroup()};
+    }
 
     TS_DEVICE bool receive_query() {
       if (!feed_.items.receive(item_)) return false;
@@ -124,8 +134,8 @@ struct Sm90Forward {
       return true;
     }
 
-    TS_DEVICE void receive_key() {
-      visit_ = feed_.receive_heads(step_);
+    TS_DEVICE void read_visit() {
+      visit_ = feed_.visit(step_);
       if (visit_.partial())
         hidden_.find(params_.mask, feed_.items[item_], first_row(), visit_, feed_.notes(step_));
     }

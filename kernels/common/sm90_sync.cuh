@@ -149,15 +149,19 @@ class Ring {
 
 // Warpgroups take turns at the tensor cores, so that one's softmax falls under the others' products. They
 // must all take equally many.
-template <int kWarpgroups>
+template <int kWarpgroups, bool kEnforced = true>
 struct Turns {
   int warpgroup;
 
   TS_DEVICE void begin() const {
     if (warpgroup == kWarpgroups - 1) pass();
   }
-  TS_DEVICE void await() const { Pair{1 + warpgroup}.sync(); }
-  TS_DEVICE void pass() const { Pair{warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup}.arrive(); }
+  TS_DEVICE void await() const {
+    if constexpr (kEnforced) Pair{1 + warpgroup}.sync();
+  }
+  TS_DEVICE void pass() const {
+    if constexpr (kEnforced) Pair{warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup}.arrive();
+  }
   TS_DEVICE void end() const {
     if (warpgroup == 0) await();
   }
