@@ -58,7 +58,8 @@ Run these at the top of the repository. Without a Hopper GPU only the CPU cases 
 Rows are saved as they are measured, to `benchmarks/results/FAMILY-DEVICE.partial.json` or to the
 file that `--output` names. A run of every case beside every peer that finishes with no wrong result
 then renames the partial file to `FAMILY-DEVICE.json`. The report leaves partial files out. `merge`
-puts the rows of any other run into that file, and keeps the rest; this page then dates them apart."""
+puts the rows of any other run into that file, and keeps the rest; this page then dates them apart.
+The section on bounds is `benchmarks/results/profiles.md`, which no run rewrites."""
 
 
 def _circumstances(machine: Machine) -> str:
@@ -107,7 +108,9 @@ def render(results_folder: Path) -> dict[str, str]:
         files |= charts
         its = FAMILIES[results["family"]].standings(results["rows"])
         standings.setdefault(results["machine"]["gpu"] or "the CPU", []).extend(its)
-    paragraphs[1:1] = [paragraph for each in standings.items() for paragraph in ranking(*each)]
+    rankings = [paragraph for each in standings.items() for paragraph in ranking(*each)]
+    profiles = [file.read_text(encoding="utf-8").strip() for file in results_folder.glob("profiles.md")]
+    paragraphs[1:1] = [*rankings, *profiles]
     measured = {results["family"] for results in runs.values()}
     reports = [report for family, report in FAMILIES.items() if family in measured]
     commands = _COMMANDS.format("\n".join(report.COMMANDS for report in reports))
