@@ -15,8 +15,8 @@ _NAMES_WIDTH = 176
 _PLOT_WIDTH = 290
 _PANEL_WIDTH = _PLOT_WIDTH + 84  # the rest holds the speed-up, and a gap
 _HEADER_HEIGHT = 100
-_BAR_HEIGHT = 7
-_CLUSTER_HEIGHT = 28
+_BAR_HEIGHT = 6
+_CLUSTER_HEIGHT = 30
 
 
 class Cluster(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def unfilled(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, without the pass over memory in which PyTorch's deterministic mode fills it with NaN."""
+    """`like.new_empty`, without the pass in which deterministic mode fills it with NaN."""
     if not _would_be_filled(like):
         return like.new_empty(*shape, dtype=dtype)
     result = like.new_empty(0, dtype=dtype)
