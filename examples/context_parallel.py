@@ -49,6 +49,13 @@ def main() -> None:
     tokens = arguments.tokens
 
     device = torch.device("cpu" if arguments.cpu else f"cuda:{os.environ['LOCAL_RANK']}")
+    torch.manual_seed(0)  # all ranks get the same weights and the same row
+    model = Model().to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    ids = torch.randint(VOCABULARY, (1, tokens))
+    labels = (ids + 1) % VOCABULARY
+
+    # After the optimiser, whose imports would keep the group's threads running into the interpreter's exit.
     if arguments.cpu:
         dist.init_process_group("gloo")
     else:
@@ -56,12 +63,6 @@ def main() -> None:
         dist.init_process_group("nccl", device_id=device)
     group = dist.group.WORLD
     assert group is not None
-
-    torch.manual_seed(0)  # all ranks get the same weights and the same row
-    model = Model().to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    ids = torch.randint(VOCABULARY, (1, tokens))
-    labels = (ids + 1) % VOCABULARY
 
     lengths = [tokens // 2, tokens // 8, tokens - tokens // 2 - tokens // 8]
     mask = BalancedMask(ts.masks.documents(lengths, device=device), group)
