@@ -13,9 +13,7 @@ std::optional<T> value_of(const Optional<T>& number) {
 }
 
 inline Workspace workspace_beside(const Tensor& q, TensorView workspace) {
-  runtime::require(view(workspace).device == q.device, "workspace is on ", workspace.device(),
-                   ", but must be on q's device, ", q.device);
-  return workspace_of(workspace);
+  return workspace_on(q.device, "q's", workspace);
 }
 
 }  // namespace tilesieve::ffi

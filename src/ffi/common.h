@@ -42,6 +42,13 @@ inline Workspace workspace_of(const TensorView& buffer) {
   return {.data = runtime::data(tensor), .bytes = tvm::ffi::GetDataSize(tensor)};
 }
 
+// `whose` names the device for the error, as in "q's".
+inline Workspace workspace_on(DLDevice device, const char* whose, const TensorView& buffer) {
+  runtime::require(view(buffer).device == device, "workspace is on ", buffer.device(), ", but must be on ",
+                   whose, " device, ", device);
+  return workspace_of(buffer);
+}
+
 // tvm-ffi asks the framework for this when it converts the call's first GPU tensor.
 inline Stream current_stream(DLDevice device) {
   return device.device_type == kDLCPU ? nullptr : TVMFFIEnvGetStream(device.device_type, device.device_id);

@@ -86,9 +86,8 @@ struct WithLayer<Function> {
 template <auto Function, class Tokens = RoutedTokens>
 void run(const Experts& experts, const Tokens& tokens, TensorView out, TensorView workspace) {
   const DLDevice device = experts.gate_up.codes.device;
-  runtime::require(view(workspace).device == device, "workspace is on ", workspace.device(),
-                   ", but must be on the experts' device, ", device);
-  Function(experts, tokens, view(out), workspace_of(workspace), current_stream(device));
+  Function(experts, tokens, view(out), workspace_on(device, "the experts'", workspace),
+           current_stream(device));
 }
 
 constexpr auto kServe = run<moe::parallel::serve, moe::parallel::Received>;

@@ -9,10 +9,7 @@ namespace {
 using MaybeTensor = const Optional<TensorView>&;
 
 Workspace workspace_beside(const Tensor& x, MaybeTensor buffer) {
-  if (!buffer.has_value()) return {};
-  runtime::require(view(buffer.value()).device == x.device, "workspace is on ", buffer.value().device(),
-                   ", but must be on x's device, ", x.device);
-  return workspace_of(buffer.value());
+  return buffer.has_value() ? workspace_on(x.device, "x's", buffer.value()) : Workspace{};
 }
 
 template <auto Function>

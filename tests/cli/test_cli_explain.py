@@ -9,10 +9,11 @@ import torch
 from neighborhood.windows import Grid
 from tilesieve._explain.picture import levels
 from tilesieve._explain.plan import plan_of
-from tilesieve._problems.grid import Axis, GridProblem
+from tilesieve._problems.grid import GridProblem
 from tilesieve._problems.heads import Heads
 from tilesieve._problems.sequence import SequenceProblem
 from tilesieve.bench._attention.patterns import PATTERN_NAMES
+from tilesieve.bench._neighborhood.axis import Axis
 
 GRIDS = [
     Grid((700,), 300),

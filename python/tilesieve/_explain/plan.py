@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilesieve._common.mask import operands_of
 from tilesieve._kernels import rehearse
 from tilesieve._native import library
 from tilesieve._problems.grid import GridProblem
@@ -68,14 +69,12 @@ def _question(problem: Problem) -> Callable[..., Any]:
             None,
         )
     mask, causal = problem.mask("cpu")
-    storage = None if mask is None else mask._storage
-    lengths = problem.tokens, problem.tokens
+    tensors, lengths = operands_of(mask)
     return partial(
         library().attention_explain,
         *qkv,
         None,
-        storage,
-        None,
+        *tensors,
         *descale,
         *lengths,
         causal,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilesieve.bench._attention.cases import Case as DenseCase
+from tilesieve.bench._neighborhood.axis import Axis
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,8 @@ class Case:
         inner = self.tokens
         for length, window, stride in zip(self.grid, self.window, self.strides, strict=True):
             inner //= length
-            (q_group, q_index), (k_group, k_index) = (
-                (position % self.dilation, position // self.dilation)
-                for position in (query // inner % length, key // inner % length)
-            )
-            members = (length - q_group + self.dilation - 1) // self.dilation
-            leader = q_index // stride * stride + stride // 2
-            start = (leader - window // 2).clamp(min=0).minimum(members - window)
-            near = near & (q_group == k_group) & (start <= k_index) & (k_index < start + window)
+            axis = Axis(length, window, stride, self.dilation, causal=False)
+            near = near & axis.visible(query // inner % length, key // inner % length)
         return near | (query >= self.tokens) | (key >= self.tokens)
 
     def shape(self) -> dict[str, int | str]:
