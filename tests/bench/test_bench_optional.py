@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench.test_bench_page import rendered, row
+from tilesieve._profile.norms import _liger_obstacle
 from tilesieve.bench import _optional
 from tilesieve.bench._attention.cases import Case
 from tilesieve.bench._attention.measure import measure
@@ -59,6 +60,15 @@ def test_a_peer_that_is_installed_is_part_of_a_complete_run(monkeypatch):
     assert _optional.installed_versions()["pytest"] == pytest.__version__
     assert select_peers(SMALL.peers, ["all"]) == {"sdpa", "fa3"}
     assert select({"test": SMALL}, ["*"], {"sdpa"}, {"gpu": None}) == ([SMALL], False)
+
+
+@pytest.mark.parametrize(
+    ("package", "obstacle"), [("pytest", None), ("not-installed", "not-installed is not installed")]
+)
+def test_the_profiler_finds_a_peer_as_the_benchmark_does(monkeypatch, package, obstacle):
+    monkeypatch.setitem(_optional.PACKAGES, "liger", package)
+    case = next(case for case in norm_cases().values() if "liger" in case.peers)
+    assert _liger_obstacle(case) == obstacle
 
 
 def test_liger_stands_only_beside_the_operators_and_widths_that_it_has():

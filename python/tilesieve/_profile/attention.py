@@ -13,11 +13,12 @@ import tilesieve
 from tilesieve._problems.grid import GridProblem
 from tilesieve._problems.heads import Heads
 from tilesieve._problems.sequence import SequenceProblem
-from tilesieve._profile.backend import Backend, Passes, Subject, held_to_warp_level, missing, our_backends
+from tilesieve._profile.backend import Backend, Passes, Subject, held_to_warp_level, our_backends
 from tilesieve._profile.plans import attention_plan
 from tilesieve.bench._attention.cases import Inputs
 from tilesieve.bench._attention.contenders import PEERS, Peer, held_to
 from tilesieve.bench._attention.patterns import Pattern
+from tilesieve.bench._optional import absent_peers
 
 _MOST_TOKENS_WRITTEN_OUT = 16384  # beyond which a dense mask takes gigabytes
 _KERNELS = {
@@ -74,7 +75,7 @@ def _peers(
         "cudnn": needs_gpu or needs_16_bits,
         "flash": None if needs_gpu else needs_16_bits,
         "efficient": needs_gpu,
-        "fa3": needs_gpu or needs_16_bits or missing("fa3_fwd_interface", "fa3-fwd"),
+        "fa3": needs_gpu or needs_16_bits or absent_peers().get("fa3"),
         "varlen": needs_gpu or needs_16_bits or (None if pattern.offsets else "it takes only documents"),
     }
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -43,10 +42,6 @@ class Subject(NamedTuple):
     title: str
     backends: list[Backend]
     flush: bool = True  # false where the calls keep their own data out of L2
-
-
-def missing(module: str, package: str) -> str | None:
-    return None if find_spec(module) else f"{package} is not installed"
 
 
 def held_to_warp_level(held: bool) -> AbstractContextManager[None]:

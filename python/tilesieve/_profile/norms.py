@@ -4,13 +4,14 @@ from argparse import Namespace
 from functools import partial
 
 from tilesieve._problems.heads import DTYPES
-from tilesieve._profile.backend import Backend, Passes, Subject, missing
+from tilesieve._profile.backend import Backend, Passes, Subject
 from tilesieve._profile.plans import norm_plan
 from tilesieve.bench._norm import liger
 from tilesieve.bench._norm.cases import Case
 from tilesieve.bench._norm.compiled import compiled
 from tilesieve.bench._norm.operators import Function
 from tilesieve.bench._norm.passes import backward, forward
+from tilesieve.bench._optional import absent_peers
 from tilesieve.bench._results import OURS
 
 
@@ -23,7 +24,7 @@ def _passes(function: Function, case: Case) -> Passes:
 def _liger_obstacle(case: Case) -> str | None:
     if "liger" not in case.peers:
         return "it needs a GPU, and has only rms, add-rms and poly, on rows that fit a block"
-    return missing("liger_kernel", "liger-kernel")
+    return absent_peers().get("liger")
 
 
 def norm(flags: Namespace, device: str) -> Subject:

@@ -10,6 +10,7 @@ def installed_versions() -> dict[str, str]:
     return {name: found.version for name in PACKAGES.values() for found in distributions(name=name)}
 
 
-def absent_peers() -> set[str]:
+def absent_peers() -> dict[str, str]:
+    """Return why each such peer that is not here cannot run."""
     versions = installed_versions()
-    return {peer for peer, package in PACKAGES.items() if package not in versions}
+    return {peer: f"{name} is not installed" for peer, name in PACKAGES.items() if name not in versions}

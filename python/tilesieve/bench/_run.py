@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from tilesieve.bench._optional import PACKAGES, absent_peers
+from tilesieve.bench._optional import absent_peers
 from tilesieve.bench._page import FAMILIES
 from tilesieve.bench._results import Machine, Results, Row, complete_path, partial_path, save
 
@@ -36,7 +36,7 @@ def select(
                 f"--cases {pattern!r} matches no case that this machine runs; choose from {', '.join(names)}"
             )
     chosen = [cases[name] for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
-    enough = peers | absent_peers()
+    enough = peers.union(absent_peers())
     return chosen, len(chosen) == len(names) and all(enough.issuperset(case.peers) for case in chosen)
 
 
@@ -47,8 +47,8 @@ def select_peers(known: Collection[str], names: Collection[str]) -> set[str]:
         if name not in known and name != "all":
             raise ValueError(f"--peers names {name!r}, but the peers are {', '.join(known)}, or all")
         if name in absent:
-            raise ValueError(f"--peers names {name!r}, but {PACKAGES[name]} is not installed")
-    return set(known if "all" in names else names) - absent
+            raise ValueError(f"--peers names {name!r}, but {absent[name]}")
+    return set(known if "all" in names else names).difference(absent)
 
 
 def collecting_between(measure: Callable[[Case], Row], cases: Iterable[Case]) -> Iterator[Row]:
