@@ -6,8 +6,6 @@ import torch
 
 from tilesieve.bench._attention.patterns import PATTERN_NAMES
 
-HEAD_SIZE = 128
-HEADS_PER_KV_HEAD = 4
 _K = 1024
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from tilesieve.bench import _limits
 from tilesieve.bench._chart import Chart
 from tilesieve.bench._goals import Standing
+from tilesieve.bench._parallel.heads import HEAD_SIZE, HEADS_PER_KV_HEAD
 from tilesieve.bench._results import OURS, Row
 from tilesieve.bench._summary import milliseconds, table, teraflops, verdict
 
@@ -41,7 +42,8 @@ def standings(rows: Sequence[Row]) -> Iterator[Standing]:
 def _share(row: Row) -> str:
     """That of the mean rank, over both passes."""
     shape = row["shape"]
-    whole = {**shape, "batch": 1, "head_size": 128, "kv_heads": int(shape["heads"]) // 4, "dtype": "bfloat16"}
+    kv_heads = int(shape["heads"]) // HEADS_PER_KV_HEAD
+    whole = {**shape, "batch": 1, "head_size": HEAD_SIZE, "kv_heads": kv_heads, "dtype": "bfloat16"}
     moved = sum(_limits.attention_bytes(whole, phase) for phase in ("forward", "backward"))
     return _limits.share_text(row, "mean", moved / int(shape["ranks"]))
 

@@ -12,7 +12,8 @@ from tilesieve._parallel.layout import Layout
 from tilesieve.bench._attention.check import TOLERANCES, forward_errors_against_float64
 from tilesieve.bench._attention.patterns import make_pattern
 from tilesieve.bench._machine import compile_kernels, describe
-from tilesieve.bench._parallel.cases import HEAD_SIZE, HEADS_PER_KV_HEAD, Case, cases
+from tilesieve.bench._parallel.cases import Case, cases
+from tilesieve.bench._parallel.heads import HEAD_SIZE, HEADS_PER_KV_HEAD
 from tilesieve.bench._parallel.simulation import Simulation
 from tilesieve.bench._results import OURS, Results, Row, Timing
 from tilesieve.bench._run import record, select
