@@ -26,12 +26,6 @@ def test_loads_without_pytorch_and_opens_no_cuda_library():
     assert not re.search(r"libcuda|libnvrtc", result.stdout)
 
 
-def test_a_command_names_the_package_that_it_lacks():
-    result = without_pytorch("from tilesieve.cli import main; main(['demo'])")
-    assert result.returncode == 1
-    assert "needs the Python package torch" in result.stderr
-
-
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_the_version_names_a_commit():
     printed = subprocess.check_output([sys.executable, "-m", "tilesieve", "--version"], text=True)

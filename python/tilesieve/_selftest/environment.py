@@ -8,8 +8,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 import tilesieve
 from tilesieve._native import toolchain
 
@@ -17,26 +15,18 @@ from tilesieve._native import toolchain
 _SETTINGS = ("NATIVE_FP4", "WARP_LEVEL", "DEBUG", "LINE_INFO", "CACHE_DIR", "NVRTC", "CUDA_INCLUDE")
 
 
-def describe(gpu: int | None) -> dict[str, str]:
+def describe() -> dict[str, str]:
+    """The facts that need no framework."""
     names = (f"TILESIEVE_{name}" for name in _SETTINGS)
     settings = " ".join(f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
     return {
         "Tilesieve": tilesieve.__version__,
         "Python": platform.python_version(),
-        "PyTorch": f"{torch.__version__}, CUDA {torch.version.cuda or 'absent'}",
         "NVRTC": _nvrtc_version(),
         "Driver": _driver_version(),
         "OS": platform.platform(),
-        "CPU": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
-        "GPU": "none, so only the CPU is tested" if gpu is None else describe_gpu(gpu),
         "Settings": settings or "none",
     }
-
-
-def describe_gpu(ordinal: int) -> str:
-    gpu = torch.cuda.get_device_properties(ordinal)
-    sizes = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
-    return f"cuda:{ordinal}, {gpu.name}, sm_{gpu.major}{gpu.minor}, {sizes}"
 
 
 def _nvrtc_version() -> str:

@@ -8,6 +8,7 @@ import torch
 
 from tilesieve._native import library
 from tilesieve._selftest import backends, environment, report
+from tilesieve._selftest.devices import describe_gpu, describe_pytorch
 from tilesieve._selftest.isolation import run_isolated
 from tilesieve._selftest.results import Outcome
 
@@ -17,7 +18,8 @@ _OLDEST_CAPABILITY = (8, 0)
 def selftest(device: str | None, only: Collection[str] | None, seconds: float) -> bool:
     """Return whether all went well. Raises ValueError for a device or a back end that is not there."""
     gpu = _chosen_gpu(device)
-    _print(report.heading(environment.describe(gpu)))
+    gpu_text = "none, so only the CPU is tested" if gpu is None else describe_gpu(gpu)
+    _print(report.heading({**environment.describe(), **describe_pytorch(), "GPU": gpu_text}))
     chosen = _chosen_backends(gpu, only)
     failures, record = [], "Nothing was recorded: the native FP4 kernels were not tested."
     for backend in chosen:

@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from tilesieve._cache import cache_files, cache_folder, describe_kernels
 from tilesieve._native import library, toolchain
+from tilesieve._selftest.environment import describe
 from tilesieve._table import table
 
 
@@ -20,24 +22,31 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(_: argparse.Namespace) -> None:
-    import torch
-
-    from tilesieve._selftest.environment import describe, describe_gpu
-
-    facts = [(name, fact) for name, fact in describe(None).items() if name != "GPU"]
-    facts += [
+    facts = [
+        *describe().items(),
         ("NVRTC file", _or_fault(lambda: toolchain()[0])),
         ("CUDA headers", _or_fault(lambda: toolchain()[1])),
+        ("Cache", _or_fault(lambda: f"{describe_kernels(cache_files('kernel'))} in {cache_folder()}")),
+        *_seen_by_pytorch(),
     ]
-    facts.append(
-        ("Cache", _or_fault(lambda: f"{describe_kernels(cache_files('kernel'))} in {cache_folder()}"))
-    )
+    print(*table(facts, "<<"), sep="\n")
+
+
+def _seen_by_pytorch() -> list[tuple[str, str]]:
+    try:
+        import torch
+    except (ImportError, OSError) as error:  # the second, from one that lacks a library of its own
+        standing = f"unusable: {error}" if find_spec("torch") else "not installed"
+        return [("PyTorch", standing), ("GPU", "unknown: listing GPUs and their back ends needs PyTorch")]
+    from tilesieve._selftest.devices import describe_gpu, describe_pytorch
+
+    facts = list(describe_pytorch().items())
     for ordinal in range(torch.cuda.device_count()):
         facts.append(("GPU", _or_fault(partial(describe_gpu, ordinal))))
         facts.append(("  back ends", _or_fault(partial(_backends, ordinal))))
     if not torch.cuda.device_count():
         facts.append(("GPU", "none that PyTorch sees, so only the CPU back end can run"))
-    print(*table(facts, "<<"), sep="\n")
+    return facts
 
 
 def _or_fault(find: Callable[[], str]) -> str:
