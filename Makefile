@@ -1,7 +1,7 @@
 # Each target does its own set-up, in .venv and build/, and uses the PyTorch that $(PYTHON) has, if any.
 # Delete both folders to start again with another Python.
 #
-#   make demo         attention over packed documents, on the best device present
+#   make demo         attention and the experts, on the best device present
 #   make test         the C++ tests, then the Python tests
 #   make build        build incrementally; then run, say, .venv/bin/python -m pytest tests/masks
 #                     Python files and kernels are read live, so only host C++ needs a rebuild

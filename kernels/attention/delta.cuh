@@ -34,8 +34,11 @@ TS_DEVICE bool prefers_no_sums(const DeltaParams<MaskParams>& params) {
 
 TS_DEVICE bool prefers_no_sums(const DeltaParams<NeighborhoodParams>&) { return false; }
 
+// The compiler needs a few more registers for Blackwell.
+inline constexpr int kResidentDeltaBlocks = __CUDA_ARCH__ >= 1000 ? 3 : 4;
+
 template <class Element, int kQueryTile, class Masks = MaskParams>
-__global__ void __launch_bounds__(kPassThreads, 4)
+__global__ void __launch_bounds__(kPassThreads, kResidentDeltaBlocks)
     attention_delta(const __grid_constant__ DeltaParams<Masks> params) {
   constexpr int kRounds = 4;
   constexpr int kRowsAtOnce = kQueryTile / kRounds;
@@ -95,9 +98,11 @@ __global__ void __launch_bounds__(kPassThreads, 4)
   }
   if (lane >= kRounds) return;
   const RowTerms<1> own = {{lse == -kInfinity ? kInfinity : lse * kLog2E}, {lse == -kInfinity ? 0 : delta}};
-  RowTerms<kQueryTile>& terms = scratch.terms<kQueryTile>(index);
-  terms.lse2[slot] = own.lse2[0];
-  terms.delta[slot] = own.delta[0];
+  if (scratch.row_terms != nullptr) {
+    RowTerms<kQueryTile>& terms = scratch.terms<kQueryTile>(index);
+    terms.lse2[slot] = own.lse2[0];
+    terms.delta[slot] = own.delta[0];
+  }
   if (scratch.by_token != nullptr && token >= 0)
     scratch.by_token[(int64_t{batch} * scratch.heads + head) * queries.size() + token] = own;
 }

@@ -69,11 +69,11 @@ struct alignas(kQueryTile > 1 ? 16 : 8) RowTerms {
 
 // The backward pass's scratch, stored by query tile.
 struct QueryScratch {
-  void* row_terms;  // RowTerms
+  void* row_terms;  // RowTerms; null if only those by token are wanted
   void* dq_sums;    // floats, one for each query and channel
   Divisor heads;
   Divisor tiles;
-  // The terms once more, as [batch, heads, queries], for a kernel whose query tiles are others. May be null.
+  // The terms as [batch, heads, queries], for a kernel whose query tiles are others. May be null.
   RowTerms<1>* by_token = nullptr;
 
   TS_PORTABLE int index(int batch, int head, int tile) const { return (batch * heads + head) * tiles + tile; }

@@ -4,6 +4,7 @@
 
 #include "attention/sm80_params.h"
 #include "common/warp.cuh"
+#include "masks/span.h"
 
 namespace tilesieve {
 
@@ -132,15 +133,9 @@ class SpanWalk {
         batch_(batch),
         tile_(own_tile),
         subgrid_(tiling().subgrid(owns_extra() ? 0 : own_tile)),
-        origin_(params.boxes.origin<kAxes>(own_tile)) {
-    const Region<kAxes> span = reach(0, kShape.own_rows());
-    size_ = subgrid_.holds(origin_) ? 1 : 0;
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      corner_.at[a] = span.along[a].begin;
-      widths_[a] = span.along[a].end - span.along[a].begin;
-      size_ *= widths_[a];
-    }
+        origin_(params.boxes.origin<kAxes>(own_tile)),
+        span_(reach(0, kShape.own_rows())),
+        size_(subgrid_.holds(origin_) ? span_.size() : 0) {
     warp_run_ = run_of(warp_index() * kShape.warp_rows());
     if (owns_extra()) warp_run_ = {0, size_ = params.grid.tokens()};
   }
@@ -172,12 +167,7 @@ class SpanWalk {
     const int row = first_row + lane_index() % kRows;
     Met other = {.token = stage.first + row};
     if (!stage.extra && !owns_extra()) {
-      uint32_t index = other.token;
-#pragma unroll
-      for (int a = 0; a < kAxes; ++a) {
-        other.point.at[a] = corner_.at[a] + (a + 1 < kAxes ? index % widths_[a] : index);
-        index /= widths_[a];
-      }
+      other.point = span_.point(other.token);
       other.token = subgrid_.token(other.point);
       const auto own = subgrid_.template reach<kOwnsKeys ? Side::kQueries : Side::kKeys>(other.point);
 #pragma unroll
@@ -212,15 +202,8 @@ class SpanWalk {
   }
 
   TS_DEVICE Range run_of(int first_slot) const {
-    const Region<kAxes> region = reach(first_slot, kShape.warp_rows());
-    int first = 0;
-    int last = 0;
-#pragma unroll
-    for (int a = kAxes - 1; a >= 0; --a) {
-      first = first * widths_[a] + region.along[a].begin - corner_.at[a];
-      last = last * widths_[a] + region.along[a].end - 1 - corner_.at[a];
-    }
-    return {first, subgrid_.holds(own_point(first_slot)) ? last + 1 : first};
+    const Range run = span_.run_of(reach(first_slot, kShape.warp_rows()));
+    return {run.begin, subgrid_.holds(own_point(first_slot)) ? run.end : run.begin};
   }
 
   const WalkParams& params_;
@@ -228,8 +211,7 @@ class SpanWalk {
   int tile_;
   Subgrid<kAxes> subgrid_;
   Point<kAxes> origin_;
-  Point<kAxes> corner_;  // of the span
-  uint32_t widths_[kAxes];
+  Span<kAxes> span_;
   int size_;
   Range warp_run_;
 };

@@ -7,6 +7,7 @@
 #include "attention/box_plan.h"
 #include "masks/dense.h"
 #include "masks/intervals.h"
+#include "masks/span.h"
 #include "runtime/check.h"
 
 namespace tilesieve::attention {
@@ -176,37 +177,6 @@ Census count_among(const Problem& problem, TileShape tile, Side own, const Neigh
     runtime::fail<std::logic_error>("tiles of ", tile.queries, " x ", tile.keys, " cannot be counted");
   return *census;
 }
-
-// A region's tokens, numbered row by row.
-class Span {
- public:
-  explicit Span(const Region<kGridAxes>& region) : region_(region) {}
-
-  // From the first position of `part` to its last.
-  Range run_of(const Region<kGridAxes>& part) const {
-    int first = 0;
-    int last = 0;
-    for (int a = kGridAxes - 1; a >= 0; --a) {
-      first = first * width(a) + part.along[a].begin - region_.along[a].begin;
-      last = last * width(a) + part.along[a].end - 1 - region_.along[a].begin;
-    }
-    return {first, last + 1};
-  }
-
-  Point<kGridAxes> point(int index) const {
-    Point<kGridAxes> point{};
-    for (int a = 0; a < kGridAxes; ++a) {
-      point.at[a] = region_.along[a].begin + index % width(a);
-      index /= width(a);
-    }
-    return point;
-  }
-
- private:
-  int width(int a) const { return region_.along[a].end - region_.along[a].begin; }
-
-  Region<kGridAxes> region_;
-};
 
 }  // namespace
 

@@ -189,10 +189,8 @@ runtime::KernelSpec PassVariant::spec() const {
 std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
   std::vector<runtime::KernelSpec> specs = warp::kernel_specs(compute_capability);
   std::set<PassVariant> passes = {{.pass = Pass::kDsink, .query_tile = 1}};
-  if (std::ranges::any_of(specs, [](const auto& spec) { return spec.name.ends_with(".dq"); })) {
-    for (const ElementType element : {ElementType::kBFloat16, ElementType::kFloat16})
-      passes.insert({{Pass::kDelta, element, DqSquares::kQueries}, {Pass::kRound, element}});
-  }
+  for (const ElementType element : {ElementType::kBFloat16, ElementType::kFloat16})
+    passes.insert({{Pass::kDelta, element, DqSquares::kQueries}, {Pass::kRound, element}});
   std::set<MainVariant> variants;
   if (compute_capability == 90) {
     constexpr ElementType kUsual = ElementType::kBFloat16;

@@ -24,7 +24,7 @@ bool may_sum_dq(const Problem& problem, bool deterministic) {
                          problem.mask_kind};
   const runtime::Device& device = runtime::device(problem.device.device_id);
   return !deterministic && one_mask && problem.key_length > kMostKeysWithoutSums && problem.batch > 0 &&
-         problem.query_length > 0 && can_sum_dq(demand, device.compute_capability, device.max_shared_bytes);
+         problem.query_length > 0 && can_sum_dq(demand, device.max_shared_bytes);
 }
 
 DqSums::DqSums(const Problem& problem, runtime::Carver& carver)
@@ -32,11 +32,10 @@ DqSums::DqSums(const Problem& problem, runtime::Carver& carver)
       squares_{nullptr, problem.heads, ceil_div(problem.query_length, DqSquares::kQueries)} {
   const std::int64_t rows = std::int64_t{runs()} * DqSquares::kQueries;
   squares_.sums = carver.take<float>(rows * DqSquares::kChannels);
-  run_terms_ = carver.take<RowTerms<1>>(rows);
 }
 
 void DqSums::open(const SweepParams& params, Stream stream) const {
-  const QueryScratch scratch = {run_terms_, squares_.sums, squares_.heads, squares_.runs,
+  const QueryScratch scratch = {nullptr, squares_.sums, squares_.heads, squares_.runs,
                                 static_cast<RowTerms<1>*>(params.scratch.row_terms)};
   runtime::kernel_for(PassVariant{Pass::kDelta, problem_.element, DqSquares::kQueries},
                       runtime::device(problem_.device.device_id))

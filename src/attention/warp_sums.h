@@ -25,7 +25,6 @@ class DqSums {
 
   const Problem& problem_;
   DqSquares squares_;
-  void* run_terms_;  // which the delta pass writes too, though nothing here reads them
 };
 
 }  // namespace tilesieve::attention::warp

@@ -145,8 +145,7 @@ runtime::KernelSpec SweepVariant::spec() const {
       .entry = concat("tilesieve::sm80_", words.kernel, "<Config>")};
 }
 
-bool can_sum_dq(const Demand& demand, int compute_capability, int max_shared_bytes) {
-  if (compute_capability >= 100) return false;  // the delta pass spills registers there
+bool can_sum_dq(const Demand& demand, int max_shared_bytes) {
   const auto fills_the_rows = [](int size) { return ceil_div(size, 16) * 16 == DqSquares::kChannels; };
   return demand.sweep == Sweep::kKeyGradient && demand.mask != MaskKind::kNeighborhood &&
          runtime::element_bytes(demand.element) == 2 && fills_the_rows(demand.head_size) &&
@@ -193,7 +192,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
       variants.insert(variant);
       Demand summing = demand;
       summing.sums_dq = true;
-      if (can_sum_dq(demand, compute_capability, shared_bytes))
+      if (can_sum_dq(demand, shared_bytes))
         variants.insert(variant_for(summing, shared_bytes));
     }
   };

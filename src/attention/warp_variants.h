@@ -40,7 +40,7 @@ struct SweepVariant {
 };
 
 // Whether a kernel that owns keys can take all five products.
-bool can_sum_dq(const Demand& demand, int compute_capability, int max_shared_bytes);
+bool can_sum_dq(const Demand& demand, int max_shared_bytes);
 
 // Throws Unsupported if even the smallest tiles of such wide heads need more shared memory.
 SweepVariant variant_for(const Demand& demand, int max_shared_bytes);

@@ -42,11 +42,11 @@ TEST(WarpPlan, SixteenBitHeadsFitOnEveryGpu) {
 
 TEST(WarpPlan, Float32HeadsFitOnHopper) { expect_every_size_to_fit(ElementType::kFloat32, gpu(90)); }
 
-TEST(WarpPlan, OnlyAnA100AndHopperSumDq) {
+TEST(WarpPlan, OnlyGpusWithMuchSharedMemorySumDq) {
   const Demand demand = {Sweep::kKeyGradient, ElementType::kBFloat16, 128, 128, MaskKind::kCausal};
   for (const int capability : {80, 86, 89, 90, 100, 120}) {
-    EXPECT_EQ(can_sum_dq(demand, capability, gpu(capability).max_shared_bytes),
-              capability == 80 || capability == 90)
+    EXPECT_EQ(can_sum_dq(demand, gpu(capability).max_shared_bytes),
+              capability == 80 || capability == 90 || capability == 100)
         << capability;
   }
 }
