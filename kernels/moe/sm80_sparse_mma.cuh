@@ -1,6 +1,8 @@
 // mma.sp: a warp's strips of weights times groups of tokens, both by way of registers.
 #pragma once
 
+#include <cuda/std/utility>
+
 #include "moe/dequantize.cuh"
 
 namespace tilesieve::moe {
@@ -25,6 +27,13 @@ TS_DEVICE void add_sparse_product(float* sums, const SparseFragment& weights, ui
         "r"(weights.metadata), "n"(kSelector));
 }
 
+// Calls use<kBlock>() for the blocks of a step, since the selector must be a constant.
+TS_DEVICE void for_each_block(auto use) {
+  [&]<int... kBlocks>(cuda::std::integer_sequence<int, kBlocks...>) {
+    (use.template operator()<kBlocks>(), ...);
+  }(cuda::std::make_integer_sequence<int, kStepBlocks>{});
+}
+
 class DequantizingWarp {
  public:
   TS_DEVICE explicit DequantizingWarp(int strip) : place_(strip) {}
@@ -35,21 +44,19 @@ class DequantizingWarp {
     PackedStrip strips[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) strips[band] = {stage, place_, band};
-#pragma unroll
-    for (int block = 0; block < kStepBlocks; ++block) {
+    const auto add_block = [&]<int kBlock>() {
       SparseFragment weights[kBands];
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) weights[band] = strips[band].fragment(block);
+      for (int band = 0; band < kBands; ++band) weights[band] = strips[band].fragment(kBlock);
 #pragma unroll
       for (int group = 0; group < kTokens / kGroupRows; ++group) {
-        const uint4 columns = load_block(stage.tokens[group], block);
+        const uint4 columns = load_block(stage.tokens[group], kBlock);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          const auto add = block % 2 == 0 ? add_sparse_product<0> : add_sparse_product<1>;
-          add(&sums[band](group, 0, 0), weights[band], columns);
-        }
+        for (int band = 0; band < kBands; ++band)
+          add_sparse_product<kBlock % 2>(&sums[band](group, 0, 0), weights[band], columns);
       }
-    }
+    };
+    for_each_block(add_block);
   }
 
  private:

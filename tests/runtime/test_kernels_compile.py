@@ -44,6 +44,13 @@ def faults(log, spare_bytes=0):
     return spills + re.findall(r".*Potential Performance Loss.*", log)
 
 
+def outlined(log):
+    """The functions that stayed calls, whose operands go through local memory."""
+    return set(re.findall(r"Function properties for (_Z\w+)", log)) - set(
+        re.findall(r"entry function '(\w+)'", log)
+    )
+
+
 def allowed_spills(spec):
     if spec.name.startswith("attention_warp"):
         return 128  # the widest park a few values around their loops
@@ -73,6 +80,7 @@ def test_compiles_without_spills_or_serialised_wgmma(spec, architecture):
     # `make gpu-check` has compute-sanitizer pick our kernels by the namespace in their symbols.
     assert re.search(rf"entry function '\w*tilesieve\w*' for '{architecture}'", compilation.log)
     assert faults(compilation.log, allowed_spills(spec)) == []
+    assert not outlined(compilation.log) or "_twin" in spec.name  # whose instruction is a long function
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -158,3 +166,11 @@ __global__ void kernel(float* out, unsigned long long a, unsigned long long b, i
 def test_a_planted_fault_is_seen(source, word):
     log = compile_kernel(KernelSpec("planted", source, "kernel"), "sm_90a").log
     assert any(word in fault for fault in faults(log)), log
+
+
+def test_a_planted_call_is_seen():
+    source = """
+    __noinline__ __device__ float twice(float x) { return 2 * x; }
+    __global__ void kernel(float* data) { data[0] = twice(data[1]); }
+    """
+    assert outlined(compile_kernel(KernelSpec("planted", source, "kernel"), "sm_90a").log) == {"_Z5twicef"}
