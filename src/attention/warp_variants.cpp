@@ -192,8 +192,7 @@ std::vector<runtime::KernelSpec> kernel_specs(int compute_capability) {
       variants.insert(variant);
       Demand summing = demand;
       summing.sums_dq = true;
-      if (can_sum_dq(demand, shared_bytes))
-        variants.insert(variant_for(summing, shared_bytes));
+      if (can_sum_dq(demand, shared_bytes)) variants.insert(variant_for(summing, shared_bytes));
     }
   };
   const auto fused = {Sweep::kForward, Sweep::kQueryGradient, Sweep::kKeyGradient};
