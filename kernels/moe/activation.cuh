@@ -38,6 +38,10 @@ TS_DEVICE void activate(Octet (&gates)[kOctets], const Octet (&ups)[kOctets], co
   }
 }
 
+TS_DEVICE BFloat16 activated(BFloat16 gate, BFloat16 up, const Activation& activation) {
+  return activation.situ ? BFloat16{situ(gate, up, activation)} : __hmul_rn(BFloat16{silu(gate)}, up);
+}
+
 TS_DEVICE Octet activated(const Octet& gate, const Octet& up, const Activation& activation) {
   Octet values[] = {gate};
   activate(values, {up}, activation);

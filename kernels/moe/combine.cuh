@@ -8,13 +8,6 @@
 
 namespace tilesieve::moe {
 
-TS_DEVICE float route_weight(const RouteWeights& weights, int token, int choice) {
-  if (weights.data == nullptr) return 1;
-  const int64_t at = token * weights.token_stride + choice * weights.choice_stride;
-  return weights.wide ? static_cast<const float*>(weights.data)[at]
-                      : __bfloat162float(static_cast<const BFloat16*>(weights.data)[at]);
-}
-
 // A thread takes kOctets octets of kChoices rows at a time, so that it has several loads in flight even for a
 // token with one route.
 template <int kChoices, int kOctets>
@@ -30,7 +23,7 @@ __global__ void __launch_bounds__(kPassThreads) combine(const __grid_constant__ 
   for (int first = 0; first == 0 || first < top_k; first += kChoices) {
     const int own_choice = first + lane_index() % kChoices;
     const int own_row = own_choice < top_k ? fresh(route_rows[token * top_k + own_choice]) : kNoRow;
-    const float own_weight = own_choice < top_k ? route_weight(weights, token, own_choice) : 0;
+    const float own_weight = own_choice < top_k ? weights.at(token, own_choice) : 0;
     await_previous_kernel();
     admit_next_kernel();
 

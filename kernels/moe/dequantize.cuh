@@ -35,6 +35,11 @@ class PackedStrip {
  public:
   PackedStrip() = default;
 
+  TS_DEVICE PackedStrip(uint4 codes, uint2 positions, uint2 scales)
+      : codes_{codes.x, codes.y, codes.z, codes.w},
+        positions_{positions.x, positions.y},
+        scales_{scales.x, scales.y} {}
+
   template <int kWidth>
   TS_DEVICE PackedStrip(const Stage<kWidth>& stage, const LanePlace& place, int bands) {
     const auto load = [&]<class Words>(Words& words, const auto& plane, uint32_t offset) {

@@ -1,6 +1,8 @@
 // The caller's tensors as kernels and the CPU back end see them. Strides count elements.
 #pragma once
 
+#include <cuda/std/bit>
+
 #include "moe/weight_layout.h"
 
 namespace tilesieve::moe {
@@ -42,6 +44,13 @@ struct RouteWeights {
   int64_t token_stride;
   int64_t choice_stride;
   bool wide;  // float32, else bfloat16
+
+  TS_PORTABLE float at(int64_t token, int choice) const {
+    if (data == nullptr) return 1;
+    const int64_t index = token * token_stride + choice * choice_stride;
+    if (wide) return static_cast<const float*>(data)[index];
+    return cuda::std::bit_cast<float>(uint32_t{static_cast<const BFloat16Bits*>(data)[index]} << 16U);
+  }
 };
 
 struct ExpertNumbers {

@@ -46,6 +46,10 @@ class BlockQuantizer {
     return octet.map([&](float value) { return nearest_code(__fmul_rn(value, ratio_)); }) * scale_;
   }
 
+  TS_DEVICE BFloat16 rounded(BFloat16 value) const {
+    return __hmul_rn(BFloat16{nearest_code(__fmul_rn(value, ratio_))}, BFloat16{scale_});
+  }
+
   // A nibble for each value, lowest first.
   TS_DEVICE uint32_t codes(const Octet& octet) const {
     uint32_t word = 0;

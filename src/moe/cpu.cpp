@@ -271,7 +271,7 @@ void combine(const Combination& combination) {
         const int row = combination.route_rows[token * combination.top_k + choice];
         if (row < 0 || row >= combination.row_count) continue;
         const BFloat16Bits* values = combination.rows + row * columns + first;
-        const float weight = route_weight(combination.weights, token, choice);
+        const float weight = nearest_bf16(combination.weights.at(token, choice));
         for (int i = 0; i < width; ++i) sums[i] += nearest_bf16(from_bf16(values[i]) * weight);
       }
       std::transform(sums.begin(), sums.begin() + width, combination.out + token * columns + first, to_bf16);

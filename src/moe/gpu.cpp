@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "moe/direct.h"
 #include "moe/gpu_plan.h"
 #include "runtime/carver.h"
 #include "runtime/check.h"
@@ -245,10 +246,16 @@ ProductOutput output_of(const PaddedProduct& product, const Tiling& tiling, cons
 
 }  // namespace
 
-std::size_t workspace_bytes(const Layer& layer) { return LayerCall(layer, nullptr).bytes(); }
+std::size_t workspace_bytes(const Layer& layer) {
+  return direct::suits(layer) ? direct::workspace_bytes(layer) : LayerCall(layer, nullptr).bytes();
+}
 
 void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream stream, Extent extent) {
   if (layer.routes.tokens == 0) return;
+  if (direct::suits(layer)) {
+    direct::forward(layer, out, workspace, stream);
+    return;
+  }
   const Chain chain(layer.device, stream);
   const LayerCall call(layer, workspace.data);
   if (layer.arrivals) {

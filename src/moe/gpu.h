@@ -8,7 +8,8 @@
 
 namespace tilesieve::moe::gpu {
 
-// A benchmark may repeat the two matrix products alone, in the workspace that a whole call has left.
+// A benchmark may repeat the two matrix products alone, in the workspace that a whole call has left. For a
+// few tokens those two kernels are the whole layer.
 enum class Extent : std::uint8_t { kWholeLayer, kProductsAlone };
 
 std::size_t workspace_bytes(const Layer& layer);

@@ -50,8 +50,9 @@ Specs kernel_specs(int compute_capability) {
   const bool hopper = compute_capability == 90;
   const auto native = hopper ? Multiplier::kSm120Twin : native_multiplier(compute_capability);
   Specs specs = native ? native_kernel_specs(*native) : Specs{};
-  for (const PassVariant& pass : {kCountRoutes, kPlanRows, kPlanPadded, kListTiles, kCombineFew, kCombineMany,
-                                  kAddressRoutes, kSortRoutes, kListTickets, kPackRows}) {
+  for (const PassVariant& pass :
+       {kCountRoutes, kPlanRows, kPlanPadded, kListTiles, kCombineFew, kCombineMany, kDirectGateUp,
+        kDirectDown, kAddressRoutes, kSortRoutes, kListTickets, kPackRows}) {
     specs.push_back(pass.spec());
   }
   add_passes(specs, kValuePasses);

@@ -40,7 +40,7 @@ struct ProductVariant {
   runtime::KernelSpec spec() const;
 };
 
-// One of the kernels around the products.
+// One of the kernels that have no TileShape.
 struct PassVariant {
   std::string_view name;
   std::string_view header;
@@ -56,6 +56,8 @@ inline constexpr PassVariant kPlanPadded = {"plan_padded", "plan.cuh", "plan_pad
 inline constexpr PassVariant kListTiles = {"list_tiles", "plan.cuh", "list_tiles"};
 inline constexpr PassVariant kCombineFew = {"combine.few", "combine.cuh", "combine<2, 2>"};
 inline constexpr PassVariant kCombineMany = {"combine.many", "combine.cuh", "combine<8, 1>"};
+inline constexpr PassVariant kDirectGateUp = {"direct.gate_up", "direct.cuh", "direct_gate_up"};
+inline constexpr PassVariant kDirectDown = {"direct.down", "direct.cuh", "direct_down"};
 inline constexpr PassVariant kAddressRoutes = {"dispatch.address", "dispatch.cuh", "dispatch_routes<false>"};
 inline constexpr PassVariant kSortRoutes = {"sort_routes", "plan.cuh", "sort_routes"};
 inline constexpr PassVariant kListTickets = {"dispatch.list", "dispatch.cuh", "dispatch_routes<true>"};

@@ -24,6 +24,15 @@ TEST_P(MoeLaunch, TheLayerLaunchesUnlessThereAreNoTokens) {
   }
 }
 
+TEST_P(MoeLaunch, AFewTokensTakeTwoKernels) {
+  for (const int tokens : {1, 4, 5}) {
+    LayerCase layer(tokens);
+    launches.clear();
+    layer.run(layer.experts(gpu), layer.tokens(gpu));
+    EXPECT_EQ(launches.size(), tokens <= 4 ? 2 : 4);
+  }
+}
+
 TEST_P(MoeLaunch, TokensThatChooseNoExpertStillGetTheirZeros) {
   LayerCase layer(5);
   layer.ids.shape[1] = layer.weights.shape[1] = 0;

@@ -111,8 +111,9 @@ TEST_F(MoeNative, TheOrderOfTheWeightsPicksTheKernelsAtEveryWidth) {
   for (const int tokens : {1, 100, 9000}) {
     EXPECT_THAT(products(native_layer(tokens), kB200), Each(HasSubstr("sm100_product")));
     EXPECT_THAT(products(native_layer(tokens), kRtx5090), Each(HasSubstr("sm120_product")));
-    EXPECT_THAT(products(LayerCase(tokens), kB200), Each(HasSubstr("sm80_product")));
   }
+  for (const int tokens : {5, 100, 9000})  // fewer are taken route by route
+    EXPECT_THAT(products(LayerCase(tokens), kB200), Each(HasSubstr("sm80_product")));
   runtime::set_native_fp4_use(NativeFp4::kEmulated);
   EXPECT_THAT(products(native_layer(100), kHopper), Each(HasSubstr("sm120_product")));
 }

@@ -207,7 +207,10 @@ class TestUnderTheSanitizer:
             self.check(case)
 
     def test_a_sum_split_among_blocks(self, gpu_backend):
-        self.check(Case("cpu", 1, experts=2, top_k=1, hidden=2080, inner=32))
+        self.check(Case("cpu", 9, experts=2, top_k=1, hidden=2080, inner=32))
+
+    def test_routes_taken_one_by_one(self):
+        self.check(Case("cpu", 0, experts=3, hidden=672, inner=288).route([[2, -1, 0]]))
 
     def test_many_routes(self):
         case = Case("cpu", 0, experts=3, hidden=32, inner=32)

@@ -101,14 +101,6 @@ inline Block activated(const Block& gate, const Block& up, const Activation& act
   return result;
 }
 
-// Rounded to bfloat16, as it is wherever it multiplies.
-inline float route_weight(const RouteWeights& weights, int64_t token, int choice) {
-  if (weights.data == nullptr) return 1;
-  const int64_t at = token * weights.token_stride + choice * weights.choice_stride;
-  return weights.wide ? nearest_bf16(static_cast<const float*>(weights.data)[at])
-                      : from_bf16(static_cast<const BFloat16Bits*>(weights.data)[at]);
-}
-
 // From `column` on.
 inline Block load_block(const TokenMatrix& matrix, int64_t row, int column) {
   const BFloat16Bits* first = matrix.data + row * matrix.row_stride + column * matrix.column_stride;
