@@ -39,6 +39,9 @@ struct Sm90Forward {
   // At this size a warpgroup's own step is the critical path, and waiting for a turn only lengthens it.
   static constexpr bool kTakesTurns = !kQueryInRegisters || kSize < 128 || kIsNarrow;
 
+  // That saves instructions, but must wait for the output product. A third warpgroup fills the pause.
+  static constexpr bool kWeighsOnTrust = kConsumers == 3;
+
   static constexpr int kQueryStages = kQueryInRegisters || kSize > 64 ? 1 : 2;
   static constexpr int kStages = kSize > 64 ? 2 : 4;
   static constexpr FeedShape kFeedShape = {.head_columns = kHeadSize,
@@ -77,6 +80,7 @@ struct Sm90Forward {
       turns().pass();
       finish_products<0>(scores_);
       prepare_scores();
+      softmax_.rebase(scores_, params_.scores.outer, decay_);
       softmax_.weigh<0, kOwnKeys>(scores_, params_.scores.outer);
       weights_.pack(scores_);
 
@@ -102,14 +106,7 @@ struct Sm90Forward {
         float output_scale[2];
         if (new_item) close_previous_item(output_scale);
         finish_products<1>(scores_);
-        const bool decayed = prepare_scores();
-
-        // The output product ends about halfway through the exponentials; the rest hide the packing.
-        softmax_.weigh<0, kOwnKeys / 2>(scores_, params_.scores.outer);
-        softmax_.settle();
-        finish_output();
-        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, params_.scores.outer);
-        weights_.pack(scores_);
+        const bool decayed = weigh();
         if (new_item) {
           store_output(output_scale);
         } else if (decayed) {
@@ -168,8 +165,26 @@ struct Sm90Forward {
       feed_.value_ring.release(step_ - 1);
     }
 
-    // Everything before the exponentials. Returns whether the output so far must decay.
-    TS_DEVICE bool prepare_scores() {
+    // Also finishes the output product, and returns whether the output so far must decay.
+    TS_DEVICE bool weigh() {
+      const float to_logit = params_.scores.outer;
+      prepare_scores();
+      if constexpr (kWeighsOnTrust) {
+        finish_output();
+        return softmax_.weigh_on_trust(scores_, to_logit, weights_, decay_);
+      } else {
+        // The output product ends about halfway through the exponentials; the rest hide the packing.
+        const bool decayed = softmax_.rebase(scores_, to_logit, decay_);
+        softmax_.weigh<0, kOwnKeys / 2>(scores_, to_logit);
+        softmax_.settle();
+        finish_output();
+        softmax_.weigh<kOwnKeys / 2, kOwnKeys>(scores_, to_logit);
+        weights_.pack(scores_);
+        return decayed;
+      }
+    }
+
+    TS_DEVICE void prepare_scores() {
       feed_.head_ring.release(step_);
       if (!kQueryInRegisters && visit_.last()) feed_.items.release_rows(item_);
       scores_.for_each(
@@ -177,7 +192,6 @@ struct Sm90Forward {
       if (visit_.partial()) hidden_.fill(scores_, -kInfinity);
       if constexpr (Config::kMaxima)
         record_maxima<Mask>(scores_, params_, feed_.items[item_], first_row(), visit_);
-      return softmax_.rebase(scores_, params_.scores.outer, decay_);
     }
 
     TS_DEVICE void close_previous_item(float (&output_scale)[2]) {

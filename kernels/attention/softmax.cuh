@@ -70,6 +70,33 @@ class OnlineSoftmax {
     });
   }
 
+  // Packs all the weights, and returns as `rebase` does. The reference nearly always still fits, and their
+  // sums tell whether it did, so this looks for no maximum unless it must start over.
+  template <int kColumns>
+  TS_DEVICE bool weigh_on_trust(Accumulator<kColumns>& scores, float to_logit, auto& weights,
+                                float (&decay)[2]) {
+    float sums[2];
+    const auto fits = [&] {
+#pragma unroll
+      for (int word = 0; word < kColumns / 4; ++word) {
+        const int row = word % 2;
+        const auto at = [&](int i) { return weight(scores(row, word / 2 * 2 + i), row, to_logit); };
+        const float2 pair = {at(0), at(1)};
+        weights.set(word, pair);
+        sums[row] = word < 2 ? pair.x + pair.y : sums[row] + pair.x + pair.y;
+      }
+      return fmaxf(sums[0], sums[1]) <= kLargestSum;
+    };
+    const bool has_references = __all_sync(kAllLanes, fminf(reference_[0], reference_[1]) > kLowest);
+    const bool starts_over = !has_references || !__all_sync(kAllLanes, fits());
+    if (starts_over) {
+      raise_reference(scores, to_logit, 0, decay);
+      fits();
+    }
+    for (int row = 0; row < 2; ++row) count(sums[row], row);
+    return starts_over;
+  }
+
   // Keeps what follows behind all the exponentials. The assembler would otherwise hoist a wait for the tensor
   // cores above them, and only a branch on their sum, which is never taken, stops it.
   TS_DEVICE void settle() const {
@@ -85,8 +112,9 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 8;        // weights up to 256 are far from float16's limit
-  static constexpr float kLowest = -3e38F;  // finite, so that a hidden score less the reference is no NaN
+  static constexpr float kSlack = 8;          // weights up to 256 are far from float16's limit
+  static constexpr float kLargestSum = 8192;  // of a thread's weights in one row, likewise
+  static constexpr float kLowest = -3e38F;    // finite, so that a hidden score less the reference is no NaN
 
   // The largest of a row's scores, or 0 if that is larger. Positive floats order as integers do, and Hopper
   // has a three-way maximum for those.

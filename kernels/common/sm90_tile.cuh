@@ -45,6 +45,11 @@ struct Fragment {
 
   uint32_t blocks[kBlocks][4];
 
+  // Words come in the order of an Accumulator's pairs.
+  TS_DEVICE void set(int word, float2 pair) {
+    blocks[word / 4][word % 4] = pack_pair<Element>(pair.x, pair.y);
+  }
+
   // A block is 16 columns.
   template <int kSourceColumns>
   TS_DEVICE void pack_block(int block, const Accumulator<kSourceColumns>& source, int source_block) {
