@@ -39,7 +39,8 @@ struct Sm90Forward {
   // At this size a warpgroup's own step is the critical path, and waiting for a turn only lengthens it.
   static constexpr bool kTakesTurns = !kQueryInRegisters || kSize < 128 || kIsNarrow;
 
-  // That saves instructions, but must wait for the output product. A third warpgroup fills the pause.
+  // Weighing on trust saves instructions, but waits for the output product. A third warpgroup fills that
+  // pause.
   static constexpr bool kWeighsOnTrust = kConsumers == 3;
 
   static constexpr int kQueryStages = kQueryInRegisters || kSize > 64 ? 1 : 2;

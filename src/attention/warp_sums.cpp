@@ -22,9 +22,9 @@ bool may_sum_dq(const Problem& problem, bool deterministic) {
       problem.mask_kind != MaskKind::kIntervals || problem.mask.heads_per_plane % group == 0;
   const Demand demand = {Sweep::kKeyGradient, problem.element, problem.head_size, problem.value_size,
                          problem.mask_kind};
-  const runtime::Device& device = runtime::device(problem.device.device_id);
   return !deterministic && one_mask && problem.key_length > kMostKeysWithoutSums && problem.batch > 0 &&
-         problem.query_length > 0 && can_sum_dq(demand, device.max_shared_bytes);
+         problem.query_length > 0 &&
+         can_sum_dq(demand, runtime::device(problem.device.device_id).max_shared_bytes);
 }
 
 DqSums::DqSums(const Problem& problem, runtime::Carver& carver)

@@ -37,12 +37,20 @@ class MoeNative : public FakeGpu {
     return layer;
   }
 
-  // The sources of the two products that a call launches.
-  static std::vector<std::string> products(LayerCase layer, int ordinal) {
+  // The sources of all that a call launches.
+  static std::vector<std::string> kernels(LayerCase layer, int ordinal) {
     std::vector<fake_cuda::Launch>& launches = fake_cuda::state().launches;
     launches.clear();
     layer.run(layer.experts({kDLCUDA, ordinal}), layer.tokens({kDLCUDA, ordinal}));
-    return {launches.at(launches.size() - 3).cubin, launches.at(launches.size() - 2).cubin};
+    std::vector<std::string> cubins(launches.size());
+    std::ranges::transform(launches, cubins.begin(), &fake_cuda::Launch::cubin);
+    return cubins;
+  }
+
+  // Those of the two tiled products.
+  static std::vector<std::string> products(LayerCase layer, int ordinal) {
+    const std::vector<std::string> all = kernels(std::move(layer), ordinal);
+    return {all.at(all.size() - 3), all.at(all.size() - 2)};
   }
 };
 
@@ -114,6 +122,7 @@ TEST_F(MoeNative, TheOrderOfTheWeightsPicksTheKernelsAtEveryWidth) {
   }
   for (const int tokens : {5, 100, 9000})  // fewer are taken route by route
     EXPECT_THAT(products(LayerCase(tokens), kB200), Each(HasSubstr("sm80_product")));
+  EXPECT_THAT(kernels(LayerCase(1), kB200), testing::ElementsAre(HasSubstr("direct"), HasSubstr("direct")));
   runtime::set_native_fp4_use(NativeFp4::kEmulated);
   EXPECT_THAT(products(native_layer(100), kHopper), Each(HasSubstr("sm120_product")));
 }
