@@ -55,7 +55,7 @@ struct Fragment {
   TS_DEVICE void pack_block(int block, const Accumulator<kSourceColumns>& source, int source_block) {
     const float* values = source.values + 8 * source_block;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) blocks[block][i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < 4; ++i) set(4 * block + i, {values[2 * i], values[2 * i + 1]});
   }
 
   TS_DEVICE void pack(const Accumulator<kColumns>& source) {
