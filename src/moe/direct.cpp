@@ -2,10 +2,9 @@
 
 #include <algorithm>
 
+#include "moe/chain.h"
 #include "moe/direct_params.h"
-#include "moe/variants.h"
 #include "runtime/carver.h"
-#include "runtime/device.h"
 
 namespace tilesieve::moe::direct {
 namespace {
@@ -53,7 +52,7 @@ std::size_t workspace_bytes(const Layer& layer) {
 }
 
 void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream stream) {
-  const runtime::Device& device = runtime::device(layer.device.device_id);
+  const gpu::Chain chain(layer.device, stream);
   const Routes& routes = layer.routes;
   const int bands = layer.down.steps * kStepBlocks;  // those of padding write the zeros that a step needs
   const int strips = ceil_div(layer.hidden, kBandRows) * kBandStrips;
@@ -64,8 +63,8 @@ void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream 
       .route_weights = layer.route_weights,
       .x = layer.x,
       .hidden = layer.hidden,
-      .gate_up = shared_out(layer.gate_up, int64_t{bands} * routes.count(), kBandStrips, device.sm_count),
-      .down = shared_out(layer.down, int64_t{strips} * routes.tokens, routes.top_k, device.sm_count),
+      .gate_up = shared_out(layer.gate_up, int64_t{bands} * routes.count(), kBandStrips, chain.sm_count()),
+      .down = shared_out(layer.down, int64_t{strips} * routes.tokens, routes.top_k, chain.sm_count()),
       .gate_up_alphas = {layer.gate_alphas, layer.up_alphas},
       .down_alphas = layer.down_alphas,
       .input_scales = layer.input_scales,
@@ -74,17 +73,9 @@ void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream 
       .inner = carve_inner(carver, layer),
       .out = out};
 
-  const auto launch = [&](const PassVariant& variant, int across, int down, int warps, int staged_columns) {
-    runtime::kernel_for(variant, device)
-        .launch({.grid = {static_cast<unsigned>(across), static_cast<unsigned>(down)},
-                 .threads = static_cast<unsigned>(32 * warps),
-                 .shared_bytes = static_cast<unsigned>(staged_columns * sizeof(BFloat16Bits)),
-                 .overlap_previous = true},
-                stream, params);
-  };
-  launch(kDirectGateUp, bands, routes.count(), kBandStrips * params.gate_up.parts,
-         params.gate_up.padded_columns());
-  launch(kDirectDown, strips, routes.tokens, routes.top_k * params.down.parts, 0);
+  chain.launch(kDirectGateUp, bands, routes.count(), 32 * kBandStrips * params.gate_up.parts,
+               params.gate_up.padded_columns() * sizeof(BFloat16Bits), params);
+  chain.launch(kDirectDown, strips, routes.tokens, 32 * routes.top_k * params.down.parts, 0, params);
 }
 
 }  // namespace tilesieve::moe::direct

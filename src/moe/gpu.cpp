@@ -1,89 +1,24 @@
-// Lays out the scratch memory, and launches the kernels in a chain, each overlapping the one before.
+// Lays out each operator's scratch memory, and puts its kernels in order.
 #include "moe/gpu.h"
 
 #include <algorithm>
 
+#include "moe/chain.h"
 #include "moe/direct.h"
 #include "moe/gpu_plan.h"
 #include "runtime/carver.h"
 #include "runtime/check.h"
-#include "runtime/driver.h"
-#include "runtime/tensor_map.h"
 
 namespace tilesieve::moe::gpu {
 namespace {
 
 using runtime::Carver;
 
-constexpr int kPrefetchedSteps =
-    8;  // for each SM: what memory delivers while one kernel hands over to the next
-
-// The columns of a token that one block takes. An SM moves only so many bytes, so a few tokens are spread
-// wider.
-int span_for(int tokens, int columns) {
-  constexpr int kLeastSpan = 32 * kOctetColumns;  // one warp's
-  constexpr int kEnoughBlocks = 32;
-  int span = kPassColumns;
-  while (span > kLeastSpan && int64_t{tokens} * ceil_div(columns, span) <= kEnoughBlocks) span /= 2;
-  return span;
-}
+// For each SM: what memory delivers while one kernel hands over to the next.
+constexpr int kPrefetchedSteps = 8;
 
 // Whole warps, for a block that takes a row in pieces of `piece` columns.
 int threads_for(int columns, int piece) { return std::min(ceil_div(columns, 32 * piece) * 32, kPassThreads); }
-
-class Chain {
- public:
-  Chain(DLDevice device, Stream stream) : device_(runtime::device(device.device_id)), stream_(stream) {}
-
-  template <class Params>
-  void pass(const PassVariant& variant, int64_t blocks, const Params& params, int routed_experts = 0,
-            int threads = kPassThreads) const {
-    const runtime::Launch launch = {.grid = {static_cast<unsigned>(blocks)},
-                                    .threads = static_cast<unsigned>(threads),
-                                    .shared_bytes = static_cast<unsigned>(2 * sizeof(int) * routed_experts),
-                                    .overlap_previous = true};
-    runtime::kernel_for(variant, device_).launch(launch, stream_, params);
-  }
-
-  template <class Params>
-  void rank(const PassVariant& variant, const Params& params) const {
-    const Ranking& ranking = params.ranking;
-    if (ranking.histograms != nullptr) pass(kCountRoutes, ranking.chunks, ranking, ranking.routes.experts);
-    pass(variant, ranking.chunks, params, ranking.routes.experts);
-  }
-
-  void product(const Tiling& tiling, const ProductParams& params) const {
-    const TileShape& shape = tiling.shape();
-    const runtime::Launch launch = {.grid = {static_cast<unsigned>(params.product.blocks)},
-                                    .threads = static_cast<unsigned>(shape.threads()),
-                                    .shared_bytes = static_cast<unsigned>(shape.shared_bytes()),
-                                    .overlap_previous = true};
-    runtime::kernel_for(ProductVariant{shape}, device_).launch(launch, stream_, params);
-  }
-
-  // ProductOutput::row_groups.
-  TensorMap map_rows(const Tiling& tiling, BFloat16Bits* first, int64_t rows, int64_t columns) const {
-    if (!tiling.shape().sends_rows()) return {};
-    constexpr int64_t kBytes = sizeof(BFloat16Bits);
-    const runtime::ContextGuard context(device_);
-    return runtime::make_tensor_map(ElementType::kBFloat16, first,
-                                    {{columns, kBytes, kBandRows}, {rows, kBytes * columns, kGroupRows}});
-  }
-
-  void combine(const Combination& combination, bool plan_is_ready) const {
-    const bool few = combination.top_k <= 2;
-    const int span = span_for(combination.tokens, combination.columns);
-    const int parts = ceil_div(combination.columns, (few ? 2 : 1) * span);
-    pass(few ? kCombineFew : kCombineMany, int64_t{combination.tokens} * parts,
-         CombineParams{combination, parts, plan_is_ready}, 0, span / kOctetColumns);
-  }
-
-  int sm_count() const { return device_.sm_count; }
-
- private:
-  const runtime::Device& device_;
-  Stream stream_;
-};
 
 // Up to this many, it is quicker for each block to count all routes than to wait for another kernel.
 constexpr int kMostRoutesRecounted = 2048;
