@@ -42,7 +42,8 @@ quantised, whose rows every expert has in an order of its own. The peers get the
 
 W4A4 quantises the activations and W4A16 leaves them in bf16. The *whole layer* is `SparseExperts`,
 from tokens and routes to tokens. **Tilesieve's two GEMMs include the activation** and, for W4A4, its
-quantisation; the peers' do not. Weight bytes count the active experts at 2.75 bits a weight, and FLOPs
+quantisation; the peers' do not. At one token they are the whole layer.
+Weight bytes count the active experts at 2.75 bits a weight, and FLOPs
 count the pruned weights too. Copy bandwidth is bytes read plus bytes written, in a copy of 2 GiB.
 
 | Peer   | What runs                                                                                     |
