@@ -1,6 +1,7 @@
 #include "moe/direct.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "moe/chain.h"
 #include "moe/direct_params.h"
@@ -24,12 +25,16 @@ double repeated_bytes(const Layer& layer) {
 }
 
 // Each part takes `warps` more warps in each block. Short parts end sooner, unless they must queue for an SM.
-DirectMatrix shared_out(const PackedMatrix& weights, int64_t blocks, int warps, int sm_count) {
-  constexpr int kPartSteps = 8;
-  constexpr int64_t kMostWarpsPerSm = 64;
-  const auto room = static_cast<int>(kMostWarpsPerSm * sm_count / (blocks * warps));
-  const int most = std::min({room, kMostDirectWarps / warps, kMostDirectParts});
-  return {weights, std::max(std::min(ceil_div(weights.steps, kPartSteps), most), 1)};
+DirectMatrix shared_out(const PackedMatrix& weights, int blocks, int warps, int sm_count) {
+  constexpr int kMostPartSteps = 16;
+  constexpr int kFewestWarpsPerSm = 7;
+  constexpr int kMostWarpsPerSm = 64;
+  const int part_warps = blocks * warps;
+  const unsigned wanted =
+      std::max(ceil_div(weights.steps, kMostPartSteps), ceil_div(kFewestWarpsPerSm * sm_count, part_warps));
+  const int most = std::min(
+      {kMostWarpsPerSm * sm_count / part_warps, kMostDirectWarps / warps, kMostDirectParts, weights.steps});
+  return {weights, std::max(std::min(static_cast<int>(std::bit_ceil(wanted)), most), 1)};
 }
 
 BFloat16Bits* carve_inner(runtime::Carver& carver, const Layer& layer) {
@@ -63,8 +68,8 @@ void forward(const Layer& layer, BFloat16Bits* out, Workspace workspace, Stream 
       .route_weights = layer.route_weights,
       .x = layer.x,
       .hidden = layer.hidden,
-      .gate_up = shared_out(layer.gate_up, int64_t{bands} * routes.count(), kBandStrips, chain.sm_count()),
-      .down = shared_out(layer.down, int64_t{strips} * routes.tokens, routes.top_k, chain.sm_count()),
+      .gate_up = shared_out(layer.gate_up, bands * routes.count(), kBandStrips, chain.sm_count()),
+      .down = shared_out(layer.down, strips * routes.tokens, routes.top_k, chain.sm_count()),
       .gate_up_alphas = {layer.gate_alphas, layer.up_alphas},
       .down_alphas = layer.down_alphas,
       .input_scales = layer.input_scales,
